@@ -175,6 +175,9 @@ class DiskMonitor:
         if self._pauses and was_full and self._spare.disk_is_full:
             why = f"Nothing starts while the disk of {self._folder} is full. {self._largest_user}"
         if why != self._loop.paused:
+            if why is None:
+                # Runs could neither start nor record their end, so their deadlines count anew.
+                self._loop.change(lambda transaction: transaction.scheduler.engine_was_away())
             self._loop.paused = why
             self._loop.change(lambda _: None)
         return _POLL_SECONDS

@@ -9,11 +9,8 @@ from fairslice.model.units import Millis
 from fairslice.store.schema import leader, lease
 
 _NOW = bindparam("now", type_=lease.c.clock.type)
-_RENEW = (
-    update(lease)
-    .where(lease.c.epoch == bindparam("mine"))
-    .values(clock=case((lease.c.clock > _NOW, lease.c.clock), else_=_NOW))
-)
+_ADVANCE = update(lease).values(clock=case((lease.c.clock > _NOW, lease.c.clock), else_=_NOW))
+_RENEW = _ADVANCE.where(lease.c.epoch == bindparam("mine"))
 _END_WRITERS = text(
     "SELECT pg_terminate_backend(pid) FROM pg_locks"
     " WHERE relation IN ('lease'::regclass, 'leader'::regclass) AND mode = 'RowExclusiveLock'"
@@ -73,6 +70,11 @@ def renew(connection: Connection, epoch: int, now: Millis) -> None:
     """Part of every commit. It also stores the time, which must not go back after a restart."""
     if not connection.execute(_RENEW, {"mine": epoch, "now": now}).rowcount:
         raise LeaseLost
+
+
+def advance(connection: Connection, now: Millis) -> None:
+    """Store a later time, in a transaction that has renewed the lease."""
+    connection.execute(_ADVANCE, {"now": now})
 
 
 def last_time(connection: Connection) -> Millis:

@@ -116,11 +116,10 @@ class LocalEngine:
         folder = self._runs.folder(assignment.run.key)
         with self._lock.held():
             folder.make()
-            if (lock := folder.try_lock()) is None:
+            if was_handed_over(folder) or (lock := folder.try_lock()) is None:
                 return
             try:
-                if not folder.has(run_folder.LAUNCHED) and not folder.has(run_folder.RESULT):
-                    self._launch(assignment, lock)
+                self._launch(assignment, lock)
             finally:
                 os.close(lock)
 
@@ -136,6 +135,7 @@ class LocalEngine:
             folder = self._runs.folder(run.key)
             self._forking.append(self._launcher.launch(assignment, gpus, folder, lock))
             self._runs.follow(run.key)
+            folder.touch(run_folder.FORKED)
         except Forbidden as refusal:
             self._runs.end_unstarted(run.key, {"detail": str(refusal)})
 

@@ -11,6 +11,8 @@ from typing import Any, TypedDict
 
 ASSIGNMENT = "assignment"
 """From the engine: the node, devices and cgroups that the member was given."""
+FORKED = "forked"
+"""From the engine, in the first member's folder, once it has started the supervisors."""
 NOTICE = "notice"
 KILL = "kill"
 LAUNCHED = "launched"

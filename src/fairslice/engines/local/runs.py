@@ -69,10 +69,12 @@ class _Followed:
             yield RunEnded(key, with_mark(ending, self.members[0].folder.mark()))
         elif not self.is_failing and (failed := [e for e in endings if e.exit_code != 0]):
             self.is_failing = True
-            yield MemberFailed(key, failed[0].cause)
+            yield MemberFailed(key, _in_a_started_run(failed[0]).cause)
 
     def _combined(self, endings: list[Ending]) -> Ending:
         """The member that failed first speaks for the run: the others may have failed of that."""
+        if any(each.cause is not Cause.REFUSED for each in endings):
+            endings = list(map(_in_a_started_run, endings))
         rank = min(range(len(endings)), key=lambda n: (endings[n].exit_code == 0, endings[n].at))
         first, had_notice = endings[rank], any(each.had_notice for each in endings)
         if first.exit_code != 0:
@@ -91,6 +93,11 @@ class _Followed:
             had_notice=had_notice,
             forced=any(each.forced for each in endings),
         )
+
+
+def _in_a_started_run(ending: Ending) -> Ending:
+    """A refused run is started again, which must not happen once another member has run."""
+    return replace(ending, cause=Cause.EXITED) if ending.cause is Cause.REFUSED else ending
 
 
 class LocalRuns:
@@ -172,7 +179,8 @@ def _is_supervised(folder: RunFolder) -> bool:
 
 def was_handed_over(folder: RunFolder) -> bool:
     """If not, nothing has been started from this folder and nothing will be."""
-    return _is_supervised(folder) or any(map(folder.has, (run_folder.LAUNCHED, run_folder.RESULT)))
+    signs = (run_folder.FORKED, run_folder.LAUNCHED, run_folder.RESULT)
+    return any(_is_supervised(each) or any(map(each.has, signs)) for each in folder.members())
 
 
 def _result_of(folder: RunFolder) -> dict[str, Any] | None:
@@ -181,7 +189,8 @@ def _result_of(folder: RunFolder) -> dict[str, Any] | None:
     if (result := folder.read(run_folder.RESULT)) or supervised:
         return result
     if not folder.has(run_folder.LAUNCHED):
-        result = {"at": wall_clock(), "detail": "Its supervisor process could not start."}
+        detail = "Its supervisor process could not start."
+        result = {"at": wall_clock(), "cause": Cause.REFUSED, "detail": detail}
     elif (result := _result_without_supervisor(folder, wall_clock())) is None:
         return None
     result["had_notice"] = folder.has(run_folder.NOTICE)

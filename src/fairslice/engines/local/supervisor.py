@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 _HEARTBEAT_SECONDS = 5.0
 _KILL_AGAIN_SECONDS = 0.02
 _DELIVER_AGAIN_SECONDS = 0.05
+_WRITE_AGAIN_SECONDS = 0.5
 _NEVER = float("inf")
 _NOT_FOUND, _CANNOT_RUN = 127, 126
 
@@ -48,17 +49,24 @@ def _supervise(spec: Spec) -> None:
     folder = RunFolder(spec["folder"])
     for lock in spec["locks"]:
         os.set_inheritable(lock, False)
-    folder.write(run_folder.LAUNCHED, {"boot_id": run_folder.boot_id(), "pid": os.getpid()})
-    result = Supervisor(folder, spec).run()
+    supervisor = Supervisor(folder, spec)
+    launched = {"boot_id": run_folder.boot_id(), "pid": os.getpid()}
+    _write_when_possible(folder, run_folder.LAUNCHED, launched, durable=False)
+    _write_when_possible(folder, run_folder.RESULT, supervisor.run(), durable=True)
+    run_folder.wake(os.path.dirname(folder.path))
+
+
+def _write_when_possible(
+    folder: RunFolder, name: str, content: dict[str, Any], durable: bool
+) -> None:
+    """On a full disk, the start waits and the exit code is kept until there is room."""
     while True:
         try:
-            folder.write(run_folder.RESULT, result, durable=True)
-            break
+            return folder.write(name, content, durable)
         except FileNotFoundError:
-            return
+            sys.exit()
         except OSError:
-            time.sleep(1)  # The exit code is kept until the disk has room.
-    run_folder.wake(os.path.dirname(folder.path))
+            time.sleep(_WRITE_AGAIN_SECONDS)
 
 
 class Supervisor:

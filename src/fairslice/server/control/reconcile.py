@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
+from fairslice.clock import wall_clock
 from fairslice.execution.engine import Engine, ExpectedState, JobConstraints, ObservedState
 from fairslice.execution.outside import TrackedJob
 from fairslice.execution.run_states import Ending
@@ -18,7 +19,7 @@ from fairslice.model.units import MINUTE, Millis
 from fairslice.scheduler import Scheduler
 from fairslice.server.control.dispatch import assignment_of
 from fairslice.server.control.transaction import Transaction
-from fairslice.store import jobs, records, state
+from fairslice.store import jobs, lease, records, state
 
 _LATEST_EVENT = 15 * MINUTE
 """An engine may report a run's end this long after it has reported a later one."""
@@ -42,6 +43,9 @@ def rebuild(connection: Connection, engine: Engine, now: Millis, drop_bad_events
 
     transaction = from_database()
     observed = engine.observe(_expected(transaction))
+    # Asking takes time, and a start or an end that came meanwhile must not be moved to before it.
+    lease.advance(connection, now := wall_clock())
+    transaction.scheduler.advance(now)
     if drop_bad_events:
         observed = _without_bad_events(observed, from_database, connection)
     unknown_runs = _reconcile(transaction, observed)
