@@ -75,5 +75,8 @@ $(VENV)/.launchers: constraints.txt | $(VENV)/.torch
 	@touch $@
 
 $(VENV)/.browser: constraints.txt | $(BIN)/python
-	$(INSTALL) playwright
+	$(INSTALL) playwright selenium
+	npm install --silent --ignore-scripts --prefix $(VENV)/provider oidc-provider@8.8.1
+	rm -rf $(VENV)/geckodriver
+	micromamba create --quiet --yes --prefix $(abspath $(VENV))/geckodriver --channel conda-forge geckodriver=0.37.1
 	@touch $@
