@@ -1,10 +1,12 @@
 import shutil
+from datetime import UTC, datetime, timedelta
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 expect.set_options(timeout=30_000)
 
+IN_A_WEEK = datetime.now(UTC) + timedelta(7)
 LAB = """
 scheduling: {slice: 0, grace: 1s, express_max_gpus: 0}
 budgets:

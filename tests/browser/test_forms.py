@@ -1,15 +1,11 @@
 """A form does what its viewer meant, once, and loses no typing."""
 
-from datetime import UTC, datetime, timedelta
-
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.conftest import LAB
+from tests.browser.conftest import IN_A_WEEK, LAB
 from tests.support.pages import press, problem_beside
 from tests.support.server import eventually
-
-IN_A_WEEK = datetime.now(UTC) + timedelta(7)
 
 
 @pytest.fixture

@@ -38,6 +38,10 @@ binder:
 # A secret whose key `channels.yaml` is the file for `fairslice serve --notification-channels`.
 notificationChannelsSecret: ""
 
+# The address at which people reach the server through an Ingress or another proxy. It may have a
+# path, as in https://lab.example.org/fairslice, which the proxy may strip or keep.
+publicUrl: ""
+
 # Of the server, and of the binder.
 replicas: 2
 # More flags for `fairslice serve`, and more variables.

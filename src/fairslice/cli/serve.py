@@ -16,7 +16,7 @@ from fairslice.model.journal import EventKind
 from fairslice.model.units import parse_memory, parse_positive_duration
 
 if TYPE_CHECKING:
-    from fairslice.server.options import ServeOptions
+    from fairslice.server.options import OidcOptions, ServeOptions
 
 
 def _option(flag: str, metavar: str | None, help: str, **settings: Any) -> Callable[[Any], Any]:
@@ -46,6 +46,13 @@ def _virtual_nodes(text: str) -> list[tuple[str, int]]:
             )
         nodes += [(match[1] or "virtual", int(match[3]))] * int(match[2])
     return nodes
+
+
+def _public_url(text: str) -> str:
+    host, path = r"([\w.-]+|\[[0-9a-f:]+\])(:[0-9]{1,5})?", r"(/[\w~-][\w.~-]*)*"
+    if not (match := re.fullmatch(rf"(https?://{host})({path})/*", text, re.ASCII | re.I)):
+        raise InvalidInput(f"'{text}' is not an address such as https://lab.example.org/fairslice.")
+    return match[1].lower() + match[4]
 
 
 def _event_kinds(text: str) -> list[EventKind]:
@@ -152,6 +159,13 @@ database_option = _option(
     "Listen beyond loopback with no TLS, as behind a proxy that encrypts.",
     is_flag=True,
 )
+@_option(
+    "--public-url",
+    "URL",
+    "The address at which people reach the server through a proxy. It may have a path, as in"
+    " https://lab.example.org/fairslice.",
+    callback=parsed_by(_public_url),
+)
 @_option("--oidc-issuer", "URL", "Let people sign in with this OpenID Connect provider.")
 @_option("--oidc-client-id", "ID", "This server's client id at the provider.")
 @_option(
@@ -160,6 +174,12 @@ database_option = _option(
     "Its client secret, if the provider needs one. Set it in the environment, where ps does"
     " not show it.",
 )
+@_option(
+    "--oidc-web-client-id",
+    "ID",
+    "A second client for the dashboard, if the first can only have the device flow.",
+)
+@_option("--oidc-web-client-secret", "SECRET", "The second client's secret.")
 @_option("--oidc-claim", "NAME", "The claim that names the person. [default: preferred_username]")
 @_option(
     "--oidc-domain",
@@ -307,13 +327,34 @@ def _usable_folder(folder: Path) -> Path:
     return folder.resolve()
 
 
+def _oidc_options(flags: dict[str, Any]) -> "OidcOptions | None":
+    from fairslice.server.options import OidcClient, OidcOptions
+
+    if not any(flags[name] for name in flags if name.startswith("oidc_") and name != "oidc_claim"):
+        return None
+    if not (flags["oidc_issuer"] and flags["oidc_client_id"]):
+        raise InvalidInput("--oidc-issuer and --oidc-client-id go together, and OIDC needs both.")
+    web = OidcClient(flags["oidc_web_client_id"], flags["oidc_web_client_secret"])
+    if web.secret and not web.id:
+        raise InvalidInput("--oidc-web-client-secret needs --oidc-web-client-id.")
+    return OidcOptions(
+        flags["oidc_issuer"],
+        flags["oidc_client_id"],
+        flags["oidc_claim"],
+        flags["oidc_client_secret"],
+        (flags["oidc_domain"] or "").lower().lstrip("@") or None,
+        web if web.id else None,
+    )
+
+
 def _serve_options(flags: dict[str, Any]) -> "ServeOptions":
     from fairslice.execution.job_files import FileKind
     from fairslice.formats.channels import read_channels
     from fairslice.server.hooks import HealthOptions, Hook
     from fairslice.server.journal import check_url
     from fairslice.server.listeners import check_address
-    from fairslice.server.options import Address, OidcOptions, ServeOptions
+    from fairslice.server.options import Address, ServeOptions
+    from fairslice.web.app import check_prefix
 
     def hook(name: str, timeout: str) -> Hook | None:
         return (
@@ -331,24 +372,13 @@ def _serve_options(flags: dict[str, Any]) -> "ServeOptions":
     channels = flags["notification_channels"]
     if flags["prometheus"]:
         check_url("--prometheus", flags["prometheus"])
-    oidc = OidcOptions(
-        flags["oidc_issuer"],
-        flags["oidc_client_id"],
-        flags["oidc_claim"],
-        flags["oidc_client_secret"],
-        (flags["oidc_domain"] or "").lower().lstrip("@") or None,
-    )
-    if (oidc.issuer or oidc.client_id or oidc.client_secret or oidc.domain) and not (
-        oidc.issuer and oidc.client_id
-    ):
-        raise InvalidInput("--oidc-issuer and --oidc-client-id go together, and OIDC needs both.")
-    return ServeOptions(
+    options = ServeOptions(
         data_dir=(flags["data_dir"] or default_data_dir()).resolve(),
         checkpoint_dir=_usable_folder(flags["checkpoint_dir"]) if flags["checkpoint_dir"] else None,
         database_url=flags["database"],
         lab=flags["lab"],
         address=address,
-        oidc=oidc if oidc.issuer else None,
+        oidc=_oidc_options(flags),
         engine=flags["engine"],
         engine_config=flags["engine_config"],
         shadow=flags["shadow"],
@@ -370,4 +400,7 @@ def _serve_options(flags: dict[str, Any]) -> "ServeOptions":
         prometheus_auth_file=flags["prometheus_auth_file"],
         requests_per_second=flags["rate_limit"],
         max_jobs_per_person=flags["max_jobs_per_person"],
+        public_url=flags["public_url"] or "",
     )
+    check_prefix(options.path_prefix)
+    return options

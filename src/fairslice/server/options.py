@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from fairslice.execution.job_files import FileKind
 from fairslice.formats.channels import NotificationChannel
@@ -22,6 +23,12 @@ class Address:
 
 
 @dataclass(frozen=True, slots=True)
+class OidcClient:
+    id: str
+    secret: str | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True, slots=True)
 class OidcOptions:
     issuer: str
     client_id: str
@@ -29,6 +36,8 @@ class OidcOptions:
     client_secret: str | None = field(default=None, repr=False)
     domain: str | None = None
     """In lower case. With it, NAME@domain is the person NAME."""
+    web_client: OidcClient | None = None
+    """For browsers, where one client cannot have both flows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,3 +70,9 @@ class ServeOptions:
     notification_channels: Mapping[str, NotificationChannel] = field(default_factory=dict)
     virtual_nodes: Sequence[tuple[str, int]] = ()
     """The pool and the number of GPUs of each."""
+    public_url: str = ""
+    """Where people reach the server through a proxy, with no slash at its end."""
+
+    @property
+    def path_prefix(self) -> str:
+        return urlsplit(self.public_url).path

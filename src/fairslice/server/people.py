@@ -111,7 +111,8 @@ def create_dashboard_link(request: Request, call: CurrentCall) -> dict[str, str]
     """It signs a browser in as the caller, once, within ten minutes."""
     call.refuse_if_from_job("a link that signs in")
     code = call.leader.sessions.new_link(call.credential)
-    return {"server": request.app.state.instance.url, "path": f"/sign-in?code={code}"}
+    server = call.leader.options.public_url or request.app.state.instance.url
+    return {"server": server, "path": f"/sign-in?code={code}"}
 
 
 @router.post("/tokens/{token_id}/revoke")

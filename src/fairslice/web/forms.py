@@ -12,7 +12,7 @@ from pydantic import ValidationError
 
 from fairslice.model.errors import FairsliceError, Forbidden, InvalidInput, status_of
 from fairslice.server.middleware import describe_invalid
-from fairslice.web.rendering import zone_of
+from fairslice.web.rendering import instance_of, zone_of
 
 
 class Problem(NamedTuple):
@@ -55,7 +55,9 @@ async def _form(request: Request) -> dict[str, str]:
     """Only one that came from our own page."""
     site, origin = (request.headers.get(name) for name in ("sec-fetch-site", "origin"))
     if site is None and origin is not None:
-        site = "same-origin" if urlsplit(origin).netloc == request.headers.get("host") else "other"
+        public = urlsplit(instance_of(request).options.public_url).netloc or None
+        own = urlsplit(origin).netloc in (request.headers.get("host"), public)
+        site = "same-origin" if own else "other"
     try:
         pairs = parse_qsl((await request.body()).decode(), True, max_num_fields=100_000)
     except ValueError:

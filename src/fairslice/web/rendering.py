@@ -16,6 +16,7 @@ from fairslice.model.budgets import BudgetTree
 from fairslice.model.units import SECOND, counted, format_duration
 from fairslice.reports import budgets, jobs
 from fairslice.reports.replays import hours
+from fairslice.server.context import Instance
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -47,6 +48,11 @@ _Instant = str | int
 """RFC 3339, or milliseconds."""
 
 
+def instance_of(request: Request) -> Instance:
+    instance: Instance = request.app.state.instance
+    return instance
+
+
 def zone_of(request: Request) -> tzinfo:
     session = request.scope.get("session")
     return ZoneInfo(session.time_zone if session else "UTC")
@@ -60,6 +66,7 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
         return "?" + urlencode({key: value for key, value in query.items() if value})
 
     text = _TEMPLATES.get_template(template).render(
+        root=instance_of(request).options.path_prefix,
         me=call and call.person,
         teams=call and Teams(call.leader.loop.budgets, call.person.name),
         is_shadow=call and call.leader.engine.is_shadow,

@@ -86,6 +86,9 @@ spec:
             {{- if .Values.notificationChannelsSecret }}
             - --notification-channels=/etc/fairslice-channels/channels.yaml
             {{- end }}
+            {{- with .Values.publicUrl }}
+            - {{ printf "--public-url=%s" . | quote }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ . | quote }}
             {{- end }}

@@ -1,4 +1,4 @@
-"""A lab's OpenID Connect provider: its ID tokens, and its device flow (RFC 8628)."""
+"""A lab's OpenID Connect provider: its ID tokens, and the flows for browsers and devices."""
 
 import json
 import logging
@@ -6,11 +6,15 @@ import re
 import threading
 import time
 from base64 import b64encode
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
-from urllib.parse import quote_plus, urlencode, urlsplit
+from urllib.parse import parse_qsl, quote_plus, urlencode, urlsplit
 
 import cryptography  # noqa: F401  PyJWT needs it for every algorithm that is allowed.
 import jwt
+from authlib.oauth2 import OAuth2Client, OAuth2Error
+from authlib.oauth2.rfc6749.parameters import parse_authorization_code_response
 
 from fairslice.model.errors import (
     InvalidInput,
@@ -19,7 +23,8 @@ from fairslice.model.errors import (
     Unavailable,
 )
 from fairslice.model.people import NAME_PATTERN
-from fairslice.server.options import OidcOptions
+from fairslice.server.auth.sessions import OidcAttempt
+from fairslice.server.options import OidcClient, OidcOptions
 from fairslice.web_requests import WebResponse, fetch
 
 _ALGORITHMS = [
@@ -30,6 +35,7 @@ _CLOCK_SLACK_SECONDS = 30
 _KEY_CACHE_SECONDS = 3600
 _MIN_REFETCH_SECONDS = 10
 _MAX_CONCURRENT_SIGN_INS = 4
+_SCOPE = "openid profile email"
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 _FORWARDED_FIELDS = (
     *("device_code", "user_code", "verification_uri", "verification_uri_complete"),
@@ -44,13 +50,17 @@ class OidcProvider:
         if not _is_secure(options.issuer):
             raise InvalidInput("--oidc-issuer: it must begin with https://.")
         self.options = options
+        self._client = OidcClient(options.client_id, options.client_secret)
+        self._web_client = options.web_client or self._client
         self._keys = _KeyClient(options.issuer)
         self._sign_ins = threading.Semaphore(_MAX_CONCURRENT_SIGN_INS)
 
     def name_in(self, token: str) -> str:
         """May ask the provider for its keys."""
-        claims, options = self._claims(token), self.options
-        default = "preferred_username"
+        return self._name(self._claims(token, self._client.id))
+
+    def _name(self, claims: dict[str, Any]) -> str:
+        options, default = self.options, "preferred_username"
         claim = options.claim or ("email" if options.domain and default not in claims else default)
         name = claims.get(claim)
         if not isinstance(name, str) or len(name) > 128 or not re.fullmatch(NAME_PATTERN, name):
@@ -64,8 +74,7 @@ class OidcProvider:
             raise Unauthenticated(f"The provider has not verified the address {name}.")
         return name
 
-    def _claims(self, token: str) -> dict[str, Any]:
-        client_id = self.options.client_id
+    def _claims(self, token: str, client_id: str) -> dict[str, Any]:
         try:
             claims: dict[str, Any] = jwt.decode(
                 token,
@@ -85,35 +94,83 @@ class OidcProvider:
             raise Unauthenticated("The OIDC token was given to another client. Log in again.")
         return claims
 
-    def device_step(self, device_code: str | None) -> dict[str, Any]:
-        """Ask for a code, or whether it was confirmed. So the client secret stays on the server."""
+    def authorization_url(self, callback: str, attempt: OidcAttempt) -> str:
+        """Where a browser goes to sign in: the authorization code flow, with PKCE."""
+        with self._asking():
+            endpoint = str(self._keys.metadata.get("authorization_endpoint"))
+        if not _is_secure(endpoint):
+            raise Unauthenticated(f"{self.options.issuer} has no sign-in page. Use a token.")
+        client = OAuth2Client(
+            None,
+            self._web_client.id,
+            scope=_SCOPE,
+            redirect_uri=callback,
+            code_challenge_method="S256",
+        )
+        return client.create_authorization_url(
+            endpoint, attempt.state, attempt.code_verifier, nonce=attempt.nonce
+        )[0]
+
+    def name_signed_in(self, callback: str, query: str, attempt: OidcAttempt) -> str:
+        """`query` is that with which the provider has sent the browser back."""
+        try:
+            code = parse_authorization_code_response(f"?{query}", attempt.state)["code"]
+        except OAuth2Error as error:
+            raise _refusal({"error": error.error, **dict(parse_qsl(query))}) from None
+        with self._asking():
+            answer = self._post(
+                "token_endpoint",
+                self._web_client,
+                grant_type="authorization_code",
+                code=code,
+                redirect_uri=callback,
+                code_verifier=attempt.code_verifier,
+            )
+        if "id_token" not in answer:
+            raise _refusal(answer)
+        claims = self._claims(answer["id_token"], self._web_client.id)
+        if claims.get("nonce") != attempt.nonce:
+            raise Unauthenticated("The OIDC token was made for another sign-in. Sign in again.")
+        return self._name(claims)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Anybody can start a sign-in, so a slow provider must not hold every thread."""
         if not self._sign_ins.acquire(blocking=False):
             raise TooBusy("Too many people are signing in. Try again.")
         try:
             self._keys.get_jwk_set()
+            yield
+        finally:
+            self._sign_ins.release()
+
+    def device_step(self, device_code: str | None) -> dict[str, Any]:
+        """Ask for a code, or whether it was confirmed. So the client secret stays on the server."""
+        with self._asking():
             if "device_authorization_endpoint" not in self._keys.metadata:
                 raise Unauthenticated(
                     f"{self.options.issuer} has no device flow. Put its ID token in "
                     "FAIRSLICE_TOKEN."
                 )
             if device_code is None:
-                answer = self._post("device_authorization_endpoint", scope="openid profile email")
+                answer = self._post("device_authorization_endpoint", self._client, scope=_SCOPE)
             else:
                 answer = self._post(
-                    "token_endpoint", grant_type=_DEVICE_GRANT, device_code=device_code
+                    "token_endpoint",
+                    self._client,
+                    grant_type=_DEVICE_GRANT,
+                    device_code=device_code,
                 )
-        finally:
-            self._sign_ins.release()
         # Google's names.
         for name, other in (("verification_uri", "verification_url"), ("error", "error_code")):
             answer.setdefault(name, answer.get(other))
         return {name: answer[name] for name in _FORWARDED_FIELDS if answer.get(name) is not None}
 
-    def _post(self, endpoint: str, **form: str) -> dict[str, Any]:
+    def _post(self, endpoint: str, client: OidcClient, **form: str) -> dict[str, Any]:
         url, headers = str(self._keys.metadata.get(endpoint)), {}
-        form["client_id"] = self.options.client_id
+        form["client_id"] = client.id
         methods = self._keys.metadata.get("token_endpoint_auth_methods_supported") or ()
-        if secret := self.options.client_secret:
+        if secret := client.secret:
             if "client_secret_basic" in methods and "client_secret_post" not in methods:
                 pair = f"{quote_plus(form['client_id'])}:{quote_plus(secret)}"
                 headers["Authorization"] = f"Basic {b64encode(pair.encode()).decode()}"
@@ -182,6 +239,11 @@ class _KeyClient(jwt.PyJWKClient):
             cure = " An admin must check --oidc-issuer." if response.status in (400, 404) else ""
             raise Unavailable(f"answered {response.status} at {url}.{cure}")
         return dict(json.loads(response.body))
+
+
+def _refusal(answer: dict[str, Any]) -> Unauthenticated:
+    why = answer.get("error_description") or answer.get("error") or "it gave no ID token"
+    return Unauthenticated(f"The OIDC provider did not sign you in: {str(why)[:300].rstrip('.')}.")
 
 
 def _is_secure(url: str) -> bool:

@@ -7,12 +7,13 @@ from collections.abc import MutableMapping
 from typing import NamedTuple
 
 from cachetools import TTLCache
-from itsdangerous import BadData, URLSafeSerializer
+from itsdangerous import BadData, URLSafeSerializer, URLSafeTimedSerializer
 
 from fairslice.model.errors import Unauthenticated
 from fairslice.model.units import DAY, MINUTE, SECOND, Millis
 
 LINK_LIFETIME = 10 * MINUTE
+ATTEMPT_LIFETIME = 30 * MINUTE
 _MAX_LINKS = 10_000
 
 
@@ -38,12 +39,25 @@ class Session(NamedTuple):
     """Signing out records this. The cookie will not do, since base64 has several spellings."""
 
 
+class OidcAttempt(NamedTuple):
+    """A sign-in at the provider. The browser keeps it, so that only that browser can finish it."""
+
+    state: str
+    nonce: str
+    code_verifier: str
+    onward: str
+    time_zone: str
+
+
 class Sessions:
     """Makes and checks session cookies, and the one-time links that sign a browser in."""
 
     def __init__(self, key: str) -> None:
         self._cookies = URLSafeSerializer(
             key, "session", signer_kwargs={"digest_method": hashlib.sha256}
+        )
+        self._attempts = URLSafeTimedSerializer(
+            key, "OIDC attempt", signer_kwargs={"digest_method": hashlib.sha256}
         )
         self.key = key
         # Browsers share cookies between the ports of one host.
@@ -73,6 +87,17 @@ class Sessions:
     def csrf_token(self, session: Session) -> str:
         """Another site can make a browser send the cookie, but cannot know this."""
         return self._derive("form", session.id)
+
+    def seal_attempt(self, attempt: OidcAttempt) -> str:
+        return self._attempts.dumps(attempt)
+
+    def open_attempt(self, cookie: str) -> OidcAttempt:
+        try:
+            return OidcAttempt(*self._attempts.loads(cookie, ATTEMPT_LIFETIME // SECOND))
+        except BadData:
+            raise Unauthenticated(
+                "That sign-in is too old, was used, or began in another browser. Sign in again."
+            ) from None
 
     def new_link(self, credential: Credential) -> str:
         code = secrets.token_urlsafe(24)

@@ -17,7 +17,7 @@ function showProblem(form, { field, message, seen }) {
 // Returns whether the page is being left.
 async function send(form, body) {
   // The viewer may have signed in again since the page was loaded.
-  const key = await fetch("/form-key");
+  const key = await fetch(`${root.dataset.prefix}/form-key`);
   document.getElementById("signed-out").hidden = !isSignIn(key);
   if (isSignIn(key)) return showProblem(form, { message: "You are signed out, so nothing was done." });
   body.set("key", await key.text());

@@ -9,7 +9,7 @@ function switchTheme() {
   root.dataset.theme = localStorage.theme = (root.dataset.theme ?? usual) === "dark" ? "light" : "dark";
 }
 
-const isSignIn = (response) => response.redirected && new URL(response.url).pathname === "/sign-in";
+const isSignIn = (response) => response.redirected && new URL(response.url).pathname === `${root.dataset.prefix}/sign-in`;
 const isAtEnd = (part) => part.scrollTop + part.clientHeight >= part.scrollHeight - 8;
 
 // What the viewer has typed or selected, and the errors that answer it, are not in the fresh page.
@@ -55,13 +55,21 @@ async function keepFresh() {
   }
 }
 
+// The server knows neither the viewer's time zone nor the part of the address after the #.
+function completeSignIn({ elements: { next, time_zone } }) {
+  time_zone.value = Intl.DateTimeFormat().resolvedOptions().timeZone;
+  if (!next.value.includes("#")) next.value += location.hash;
+  const provider = document.getElementById("provider");
+  if (provider) provider.search = new URLSearchParams({ next: next.value, time_zone: time_zone.value });
+}
+
 addEventListener("input", (event) => (event.target.dataset.typed = ""));
 
 addEventListener("DOMContentLoaded", () => {
   document.getElementById("theme").onclick = switchTheme;
   document.getElementById("back")?.addEventListener("click", () => history.back());
-  const zone = document.querySelector("[name=time_zone]");
-  if (zone) zone.value = Intl.DateTimeFormat().resolvedOptions().timeZone;
+  const signIn = document.getElementById("sign-in");
+  if (signIn) completeSignIn(signIn);
   const log = document.getElementById("log");
   if (log) log.scrollTop = log.scrollHeight;
   keepFresh();
