@@ -68,7 +68,9 @@ class BusyCluster:
                 self.expect_end(RunKey(job.id, 1), self.now + self.work[job.id])
         for _ in range(3000 * scale):
             self.scheduler.submit(self.new_job())
+        gc.freeze()
         self.step(lambda: None)
+        self.first_pass = self.seconds[0]
 
     def budgets(self, leaves: int, flat: bool) -> BudgetTree:
         groups = [] if flat else [Budget(-n, None, f"g{n}", 10) for n in range(1, 11)]
@@ -137,6 +139,7 @@ def main() -> None:
             print(
                 f"{1024 * scale:,} GPUs, {200 * scale:,} budgets "
                 f"{'side by side' if flat else 'in 10 groups'}, {3000 * scale:,} waiting: "
+                f"first pass {cluster.first_pass:.2f} s, "
                 f"median {statistics.median(seconds) * 1000:.2f} ms, "
                 f"p99 {seconds[len(seconds) * 99 // 100] * 1000:.1f} ms, "
                 f"worst {seconds[-1] * 1000:.0f} ms",

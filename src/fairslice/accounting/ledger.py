@@ -30,21 +30,19 @@ class Ledger:
     def __init__(self, window: Millis, half_life: Millis | None, now: Millis) -> None:
         self._window = window
         self._half_life = half_life
+        self._scale = _RESOLUTION * (half_life or 0) / math.log(2)
         self._steps: list[tuple[Millis, int, int, Sequence[Meter]]] = []
         self._serial = count()
         self._epoch = 0
         self.advance(now)
 
-    def advance(self, now: Millis) -> None:
-        growth = 1.0
+    def advance(self, now: Millis) -> list[Meter]:
+        """Return the meters whose rate at the far edge of the window has changed."""
         if self._half_life:
             self._move_epoch(now - now % (_HALF_LIVES_PER_EPOCH * self._half_life))
-            growth = 2 ** ((now - self._epoch) / self._half_life)
         self._edge = now - self._window
-        self._weight_now = self._weight(now)
-        self._weight_at_edge = self._weight(self._edge)
-        self._unit = 1 / (_RESOLUTION * MILLI * growth)
-        self._retire_steps()
+        self._unit, self._weight_now, self._weight_at_edge = self._factors(now)
+        return self._retire_steps()
 
     def change_rate(self, meters: Sequence[Meter], at: Millis, change: int) -> None:
         """Change the rate from `at` on, in thousandths of a GPU. `at` may be in the past."""
@@ -53,7 +51,8 @@ class Ledger:
             meter.rate += change
             meter.offset -= weighted
         heappush(self._steps, (at, next(self._serial), change, meters))
-        self._retire_steps()
+        if at <= self._edge:
+            self._retire_steps()
 
     def charge(self, meters: Sequence[Meter], at: Millis, gpu_ms: int) -> None:
         self.change_rate(meters, at - 1, gpu_ms * MILLI)
@@ -65,19 +64,31 @@ class Ledger:
             meter.rate * self._weight_now - meter.old_rate * self._weight_at_edge + meter.offset
         )
 
+    def usage_at(self, meter: Meter, at: Millis) -> float:
+        """At a later time, if neither of its rates changes. On the way it only rises or falls."""
+        unit, weight, weight_at_edge = self._factors(at)
+        return unit * (meter.rate * weight - meter.old_rate * weight_at_edge + meter.offset)
+
+    def _factors(self, at: Millis) -> tuple[float, int, int]:
+        growth = 2 ** ((at - self._epoch) / self._half_life) if self._half_life else 1.0
+        return 1 / (_RESOLUTION * MILLI * growth), self._weight(at), self._weight(at - self._window)
+
     def _weight(self, at: Millis) -> int:
         if not self._half_life:
             return at * _RESOLUTION
         growth: float = 2 ** ((at - self._epoch) / self._half_life)
-        return int(_RESOLUTION * self._half_life / math.log(2) * growth)
+        return int(self._scale * growth)
 
-    def _retire_steps(self) -> None:
+    def _retire_steps(self) -> list[Meter]:
+        changed: list[Meter] = []
         while self._steps and self._steps[0][0] <= self._edge:
             at, _, change, meters = heappop(self._steps)
             weighted = change * self._weight(at)
             for meter in meters:
                 meter.old_rate += change
                 meter.offset += weighted
+            changed += meters
+        return changed
 
     def _move_epoch(self, epoch: Millis) -> None:
         """Weights double every half-life, so now and then they are measured from a later time."""

@@ -57,6 +57,8 @@ class Resources:
 
     def portion(self, gpus: int) -> Resources:
         """The CPUs and memory that come with this many of a node's GPUs."""
+        if gpus == self.gpus > 0:
+            return self
         whole = self.gpus or 1
         return Resources(gpus, self.millicpus * gpus // whole, self.memory_mib * gpus // whole)
 

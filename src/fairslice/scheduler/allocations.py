@@ -33,7 +33,8 @@ class ShareNode:
     __slots__ = (
         *("name", "parent", "share", "children", "is_person", "shared_priority", "path", "caps"),
         *("meter", "express_meter", "loss_meter", "meters", "pool_share", "weight", "peers"),
-        *("held", "long_gpus", "resumable", "allocations", "preemptible", "score", "scored_at"),
+        *("held", "long_gpus", "resumable", "allocations", "preemptible"),
+        *("score", "scored_at", "changed_children", "preemptible_children"),
     )
 
     def __init__(
@@ -68,9 +69,13 @@ class ShareNode:
         """How many of its allocations are resumable."""
         self.allocations: dict[Allocation, None] = {}
         self.preemptible: dict[Allocation, None] = {}
+        self.preemptible_children: dict[ShareNode, None] = {}
+        """Those that have any."""
 
         self.score = 0.0
         self.scored_at: int | None = None
+        self.changed_children: set[ShareNode] = set()
+        """Those whose score has changed other than with time, since the ranking last looked."""
 
     def person(self, name: str) -> ShareNode:
         if name not in self.children:
@@ -81,16 +86,19 @@ class ShareNode:
         return self.children[name]
 
     def set_peers(self, group: list[ShareNode]) -> None:
-        self.peers, self.scored_at = tuple(each for each in group if each is not self), None
+        self.peers = tuple(each for each in group if each is not self)
+        self.forget_score()
 
     def forget_score(self) -> None:
-        self.scored_at = None
-        for peer in self.peers:
-            peer.scored_at = None
+        for share_node in (self, *self.peers):
+            share_node.scored_at = None
+            if share_node.parent:
+                share_node.parent.changed_children.add(share_node)
 
     def spread_shares(self) -> None:
         for child in self.children.values():
-            child.pool_share, child.scored_at = self.pool_share * child.share, None
+            child.pool_share = self.pool_share * child.share
+            child.forget_score()
             child.spread_shares()
 
 
@@ -113,6 +121,8 @@ class Allocation:
 
     gpus: int = field(init=False)
     grace: Millis = field(init=False)
+    resumable: bool = field(init=False)
+    runs_to_end: bool = field(init=False)
     caps: tuple[Cap, ...] = ()
     protected_until: Millis = NEVER
     """NEVER until every member runs."""
@@ -130,19 +140,12 @@ class Allocation:
 
     def __post_init__(self) -> None:
         self.gpus = sum(part.gpus for part in self.placement.values())
-        self.grace = self.job.request.grace
+        self.grace, self.resumable = self.job.request.grace, self.job.request.resumable
+        self.runs_to_end = self.funded and not self.resumable and not self.job.is_replica
 
     @property
     def protection(self) -> Millis:
         return (self.run or self.job).protection
-
-    @property
-    def resumable(self) -> bool:
-        return self.job.request.resumable
-
-    @property
-    def runs_to_end(self) -> bool:
-        return self.funded and not self.resumable and not self.job.is_replica
 
     @property
     def idle(self) -> bool:
@@ -263,6 +266,8 @@ class Hosts:
         self.without_long: dict[Host, int] = {}
         """GPUs that are not under long protection."""
         self.closed: set[Host] = set()
+        self.nominations_to_check: dict[Allocation, None] = {}
+        """All but those that wait for a host which has not changed since they were last checked."""
         self.gpus = 0
         self.widest = 0
         self.has_racks = False
@@ -302,6 +307,9 @@ class Hosts:
         """Call after any change to the host or its allocations."""
         self._unlist(host)
         host.recount()
+        for allocation in host.allocations:
+            if allocation.run is None:
+                self.nominations_to_check[allocation] = None
         if host.node.closed:
             self.closed.add(host)
         if not host.usable:

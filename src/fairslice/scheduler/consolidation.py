@@ -30,7 +30,7 @@ def better_host_soon(state: State, pool: Pool, candidate: Candidate, claims: Cla
     widest = pool.hosts.widest
     if candidate.job.protection <= length or shape.gpus >= widest or not pool.hosts.by_idle_gpus:
         return None
-    if candidate.forecast or shape.node_count > 1 or len(candidate.pools) > 1 or not shape.is_plain:
+    if candidate.forecast or shape.node_count > 1 or not shape.is_plain:
         return None
     if all(other.width < widest for other in pool.funded.shapes[pool.root]):
         return None
@@ -41,13 +41,15 @@ def better_host_soon(state: State, pool: Pool, candidate: Candidate, claims: Cla
         return None
 
     def is_better(host: Host) -> bool:
+        if len(host.allocations) < 2 or host.idle.gpus >= shape.gpus:
+            return False
         leaving = sum(
             part.gpus
             for each, part in host.allocations.items()
-            if each.protection <= length // 4 and now < each.protected_until
+            if now < each.protected_until <= each.since + length // 4
         )
         return (
-            host.idle.gpus < shape.gpus <= host.idle.gpus + leaving
+            shape.gpus <= host.idle.gpus + leaving
             and host.clear_at(now) >= far_later
             and state.in_service(host)
             and not claims.is_reserved(host)

@@ -66,8 +66,10 @@ class Scheduler:
         """Time never goes back: an earlier `now` is ignored."""
         self._state.advance(now)
 
-    def decide(self) -> Decisions:
+    def decide(self, max_commands: int = NEVER) -> Decisions:
+        """With about `max_commands` the pass ends early, and asks to be woken at once."""
         state = self._state
+        state.max_commands = max_commands
         wake_at = NEVER if self.is_shadow or self.paused else self._pass()
         decisions, state.decisions = state.decisions, Decisions()
         if decisions.changed_anything:

@@ -1,7 +1,8 @@
 """One scheduling cycle: a pool's waiting jobs, in the order in which they get GPUs."""
 
-from collections.abc import Callable, Collection
-from itertools import chain
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain, islice
+from operator import attrgetter
 
 from fairslice.model.units import NEVER, Millis
 from fairslice.scheduler import (
@@ -37,13 +38,15 @@ def schedule_pools(state: State) -> Millis:
     for pool in choice:
         if pool.drains_and_plans:
             drains_and_plans.give_due_notices(state, pool)
-        while run_cycle(state, pool, choice) and not choice.is_postponed:
+        while run_cycle(state, pool, choice) and not (choice.is_postponed or state.is_pass_full):
             pass
         if pool.drains_and_plans:
             next_notices[pool] = drains_and_plans.give_due_notices(state, pool)
+        if state.is_pass_full:
+            break
     for pool in state.pools.values():
         reservations.measure_withheld(state, pool)
-    return min(next_notices.values(), default=NEVER)
+    return state.now if state.is_pass_full else min(next_notices.values(), default=NEVER)
 
 
 def run_cycle(state: State, pool: Pool, choice: PoolChoice) -> bool:
@@ -51,7 +54,7 @@ def run_cycle(state: State, pool: Pool, choice: PoolChoice) -> bool:
     express.update_reserve_cap(state, pool)
     if state.planned:
         drains_and_plans.start_planned_jobs(state, pool)
-    if pool.nominations:
+    if pool.hosts.nominations_to_check:
         nominations.complete_ready(state, pool)
         # One that was withdrawn from a failed node had counted toward the limit.
         express.update_reserve_cap(state, pool)
@@ -88,10 +91,14 @@ def _start_unfunded(state: State, pool: Pool, claims: Claims, choice: PoolChoice
         else:
             claims.admit(placement, (), state.now, candidate.shape)
             lifecycle.start(state, candidate.job, placement)
+            if state.is_pass_full:
+                break
     return state.changes != changes
 
 
+_by_size = attrgetter("width", "node_count", "span")
 _FAR_CHEAPER = 4
+_FEW_HOSTS = 32
 _MAX_RESERVATIONS = 3
 _IDLE_PART_WORTH_KEEPING = 0.25
 
@@ -126,10 +133,13 @@ class FundedQueuePass(Starter):
                 deferred.setdefault(budget, []).append(candidate)
                 self._passed_over = True
             elif better_host_soon(self.state, pool, candidate, self.claims):
+                self._order.viable.discard(candidate.shape)
                 self._passed_over = True
             elif self._choice.prefers_another(candidate) or elastic.start_large(self, candidate):
                 return True
             elif self._start(candidate):
+                if self.state.is_pass_full:
+                    return True
                 ranks_moved_under_others |= self._passed_over or bool(
                     pool.express or self._reserved
                 )
@@ -168,16 +178,14 @@ class FundedQueuePass(Starter):
 
     def _make_room(self, candidate: Candidate) -> bool:
         """Return whether runs were stopped for the job."""
-        shape = candidate.shape
-        hosts = self._feasibility(candidate.person).unclaimed_hosts_for(
-            shape, self.claims, self.state.now
-        )
+        shape, now = candidate.shape, self.state.now
+        hosts = self._feasibility(candidate.person).unclaimed_hosts_for(shape, self.claims, now)
         if hosts and (preemption := self._preemption_within(candidate, hosts)):
             if slot := self._far_cheaper_soon(candidate, preemption):
                 self._reserve(candidate, slot, is_new_plan=False)
                 return False
             return self._preempt(candidate, preemption)
-        if self.pool.elastic and elastic.shrink_for(self, candidate):
+        if self.pool.elastic and hosts and elastic.shrink_for(self, candidate, hosts):
             return True
         if self._wait_for_cap(candidate):
             return False
@@ -207,9 +215,12 @@ class FundedQueuePass(Starter):
     def _preemption_within(
         self, candidate: Candidate, hosts: Collection[Host]
     ) -> Preemption | None:
-        return self.find_preemption(
-            candidate, hosts, self._preemptible_by(candidate, self.state.now)
-        )
+        may_stop = self._preemptible_by(candidate, self.state.now)
+        if len(hosts) > _FEW_HOSTS + candidate.shape.node_count and (
+            preemption := self.find_on_shortlist(candidate, may_stop)
+        ):
+            return preemption
+        return self.find_preemption(candidate, hosts, may_stop)
 
     def _preemptible_by(self, candidate: Candidate, limit: Millis) -> Callable[[Allocation], bool]:
         state = self.state
@@ -285,13 +296,12 @@ class FundedQueuePass(Starter):
                 width = candidate.shape.width
                 hosts.update(h for h in self.pool.hosts if assured_at(h, width) <= same.start)
                 return self._earliest_slot(candidate, hosts), True
-        stoppable = [
-            share_node.allocations for share_node in outranked_branches(state, candidate.person)
-        ]
-        if self.pool.runs_to_end or sum(map(len, stoppable)) > len(self.pool.hosts):
+        runs = (each.allocations for each in outranked_branches(state, candidate.person))
+        stoppable = list(islice(chain.from_iterable(runs), len(self.pool.hosts) + 1))
+        if self.pool.runs_to_end or len(stoppable) > len(self.pool.hosts):
             hosts.update(self.pool.hosts)  # Narrowing them down would cost more than it saves.
         else:
-            hosts.update(Feasibility(self.pool, stoppable).hosts_for(candidate.shape))
+            hosts.update(Feasibility(self.pool, [stoppable]).hosts_for(candidate.shape))
         return self._earliest_slot(candidate, hosts), True
 
     def _earliest_slot(self, candidate: Candidate, hosts: set[Host]) -> Slot | None:
@@ -333,11 +343,13 @@ class FundedQueuePass(Starter):
 
     def _rule_out_beyond(self, feasibility: Feasibility) -> None:
         """Spares the cycle a search through the tree for rare shapes that cannot fit anyway."""
-        for shape in sorted(self._order.viable, key=lambda s: (s.width, s.node_count, s.span)):
-            if shape in self._order.viable:
+        order, widest = self._order, feasibility.widest
+        order.viable = {shape for shape in order.viable if shape.width <= widest}
+        for shape in sorted(order.viable, key=_by_size):
+            if shape in order.viable:
                 if feasibility.unclaimed_hosts_for(shape, self.claims, self.state.now):
                     return
-                rule_out(self._order, shape)
+                rule_out(order, shape)
 
     def _rule_out_but_for_holders(self, candidate: Candidate) -> None:
         holders = (self.pool.funded.candidates[job_id].shape for job_id in self.pool.reserved)
@@ -348,8 +360,8 @@ class FundedQueuePass(Starter):
     def _feasibility(self, person: ShareNode) -> Feasibility:
         if person not in self._feasibilities:
             share_nodes = outranked_branches(self.state, person, preemptible_only=True)
-            self._feasibilities[person] = Feasibility(
-                self.pool,
-                [*(share_node.preemptible for share_node in share_nodes), self.pool.elastic],
-            )
+            stoppable: list[Iterable[Allocation]] = [each.preemptible for each in share_nodes]
+            if self.pool.elastic:
+                stoppable.append(elastic.shrinkable_by(self.state, self.pool, person))
+            self._feasibilities[person] = Feasibility(self.pool, stoppable)
         return self._feasibilities[person]

@@ -4,6 +4,7 @@ It starts as large as its rank allows, and then takes what no waiting job can us
 """
 
 from bisect import bisect_left
+from collections.abc import Collection
 from dataclasses import replace
 from enum import Enum, auto
 from functools import partial
@@ -12,10 +13,15 @@ from fairslice.model.decisions import Action, Command
 from fairslice.model.runs import ORDINARY, Cause
 from fairslice.model.units import NEVER
 from fairslice.scheduler import lifecycle
-from fairslice.scheduler.allocations import Allocation, Placement, ShareNode, run_of
+from fairslice.scheduler.allocations import Allocation, Host, Placement, ShareNode, run_of
 from fairslice.scheduler.placement import Claims, idle_rooms, place_in_rooms
 from fairslice.scheduler.pools import Pool
-from fairslice.scheduler.preemption_policy import is_shrinkable, may_grow_at, preemptible_at
+from fairslice.scheduler.preemption_policy import (
+    is_shrinkable,
+    may_grow_at,
+    outranked_branches,
+    preemptible_at,
+)
 from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.ranking import diverging_branches
 from fairslice.scheduler.reservations import current_claims
@@ -84,7 +90,19 @@ def _yields_to_extra(state: State, sized: Candidate, allocation: Allocation) -> 
     return is_behind and preemptible_at(state, sized, allocation) <= state.now
 
 
-def shrink_for(starter: Starter, candidate: Candidate) -> bool:
+def shrinkable_by(state: State, pool: Pool, person: ShareNode) -> list[Allocation]:
+    """All that `is_shrinkable` could allow one of the person's jobs, and cannot be stopped."""
+    outranked = set(outranked_branches(state, person))
+    return [
+        each
+        for each in pool.elastic
+        if each.gpus > each.job.request.gpus
+        and not each.preemptible
+        and not outranked.isdisjoint(each.person.path)
+    ]
+
+
+def shrink_for(starter: Starter, candidate: Candidate, hosts: Collection[Host]) -> bool:
     """Make room by taking GPUs from elastic runs that cannot be stopped."""
     state = starter.state
     shrinkable = {each for each in starter.pool.elastic if is_shrinkable(state, candidate, each)}
@@ -96,7 +114,7 @@ def shrink_for(starter: Starter, candidate: Candidate) -> bool:
         return allocation in shrinkable or is_preemptible(allocation)
 
     while shrinkable:
-        preemption = starter.find_preemption(candidate, starter.pool.hosts, may_stop)
+        preemption = starter.find_preemption(candidate, hosts, may_stop)
         if preemption is None:
             return False
         restarts = place_restarts(state, starter.claims, candidate, preemption, shrunk_sizes)

@@ -8,11 +8,12 @@ from fairslice.scheduler.placement import Claims
 from fairslice.scheduler.pool_choice import PoolChoice
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.preemption_policy import preemptible_by_express
+from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.ranking import RankOrder
 from fairslice.scheduler.reservations import current_claims
 from fairslice.scheduler.starts import Starter
 from fairslice.scheduler.state import State
-from fairslice.scheduler.victims import Feasibility, rule_out
+from fairslice.scheduler.victims import Feasibility, Preemption, rule_out
 
 _EXPRESS = StartConditions(express=True)
 
@@ -27,8 +28,7 @@ class ExpressLane(Starter):
         if not (pool.hosts.open_gpus or pool.unprotected):
             return False
         order = RankOrder(pool.express, state.ranking)
-        feasibility = None
-        claims_are_known = False
+        claims_are_known = has_stopped_runs = False
         for candidate in order:
             budget = candidate.person.path[-2]
             room = state.settings.express_gpus_per_person - pool.express_gpus[candidate.job.owner]
@@ -39,25 +39,27 @@ class ExpressLane(Starter):
                 continue
             if not claims_are_known:
                 self.claims, claims_are_known = current_claims(state, pool), True
-            if choice.prefers_another(candidate):
+            if state.is_pass_full or choice.prefers_another(candidate):
                 return True
             if self.start_on_idle(candidate, _EXPRESS):
-                feasibility = None
                 continue
             if choice.has_room_in_another(candidate):
                 return True
-            single_node = (
-                allocation for allocation in pool.unprotected if len(allocation.placement) == 1
-            )
-            feasibility = feasibility or Feasibility(pool, [single_node], ordinary=False)
-            hosts = feasibility.unclaimed_hosts_for(candidate.shape, self.claims, state.now)
-            may_stop = partial(preemptible_by_express, candidate)
-            if not hosts:
-                rule_out(order, candidate.shape)
-            elif preemption := self.find_preemption(candidate, hosts, may_stop):
+            if preemption := self._preemption_for(candidate, order):
                 self.preempt(candidate, preemption, _EXPRESS)
-                return True
-        return False
+                has_stopped_runs = True
+        return has_stopped_runs
+
+    def _preemption_for(self, candidate: Candidate, order: RankOrder) -> Preemption | None:
+        may_stop = partial(preemptible_by_express, candidate)
+        if preemption := self.find_on_shortlist(candidate, may_stop):
+            return preemption
+        single_node = (each for each in self.pool.unprotected if len(each.placement) == 1)
+        feasibility = Feasibility(self.pool, [single_node], ordinary=False)
+        if hosts := feasibility.unclaimed_hosts_for(candidate.shape, self.claims, self.state.now):
+            return self.find_preemption(candidate, hosts, may_stop)
+        rule_out(order, candidate.shape)
+        return None
 
     def _has_allowance(self, budget: ShareNode) -> bool:
         settings = self.state.settings

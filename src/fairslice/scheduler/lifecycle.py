@@ -86,10 +86,7 @@ def register(state: State, job: Job, run: Run) -> Allocation:
         run=run,
         since=run.assigned_at,
     )
-    is_late = run.assigned_at < state.last_assigned_at
     state.add_allocation(allocation)
-    if is_late:
-        state.sort_running()
     if run.state is RunState.STOPPING:
         state.mark_stopping(allocation)
     update_timers(state, allocation)
@@ -101,9 +98,8 @@ def charge_from(state: State, allocation: Allocation, at: Millis) -> None:
     run = run_of(allocation)
     if run.started_at is None:
         state.change_rate(run, run.assigned_at, -run.rate)
-        run.assigned_at = min(at, state.now)
+        state.move_assignment(run, min(at, state.now))
         state.change_rate(run, run.assigned_at, run.rate)
-        state.sort_running()
 
 
 def confirm_start(

@@ -68,7 +68,7 @@ def withdraw(state: State, nomination: Allocation) -> None:
 def complete_ready(state: State, pool: Pool) -> None:
     """Start the jobs whose GPUs have come free, and release those whose room has vanished."""
     failed, freed = [], []
-    for nomination in pool.nominations.values():
+    for nomination in list(pool.hosts.nominations_to_check):
         has_gpus = True
         for host, part in nomination.placement.items():
             is_open = host.usable and host.node.is_open_to(nomination.job.request.nodes)
@@ -81,6 +81,8 @@ def complete_ready(state: State, pool: Pool) -> None:
                 failed.append(nomination)
             elif has_gpus and nomination.job.state is JobState.WAITING:
                 freed.append(nomination)
+            elif not (has_gpus or nomination.caps):
+                del pool.hosts.nominations_to_check[nomination]
     for nomination in failed:
         withdraw(state, nomination)
     for nomination in sorted(freed, key=lambda allocation: (allocation.since, allocation.job.id)):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 from typing import NamedTuple
 
-from fairslice.model.resources import Resources
+from fairslice.model.resources import NOTHING, Resources
 from fairslice.model.units import NEVER, Millis
 from fairslice.scheduler.allocations import Allocation, Cap, Host, Hosts, Placement
 from fairslice.scheduler.shapes import Shape, pack_roles
@@ -65,6 +65,10 @@ class Claims:
         job_id: int | None = None,
         backfill: Backfill = _NO_BACKFILL,
     ) -> None:
+        if job_id is not None and need == host.node.capacity:
+            # A job's slot begins only when all of them can have left.
+            self._add(host, Claim(*period, need, NOTHING, job_id, [*host.allocations], backfill))
+            return
         room, leaving = host.soon, []
         if (host.node.foreign_until or NEVER) <= period[0]:
             room += host.node.foreign
@@ -161,30 +165,37 @@ def place_on_idle(shape: Shape, hosts: Hosts, claims: Claims, now: Millis) -> Pl
         elsewhere = shape._replace(only_nodes=others, avoided=None)
         if placement := place_on_idle(elsewhere, hosts, claims, now):
             return placement
-    rooms = idle_rooms(hosts)
     if shape.roles:
-        return place_roles(shape, rooms, claims, now)
+        return place_roles(shape, idle_rooms(hosts), claims, now)
+    sizes = [gpus for gpus in hosts.by_idle_gpus if gpus >= shape.width]
+    if not sizes:
+        return None
     if shape.node_count == 1 and shape.gpus < hosts.widest:
-        return place_in_rooms(shape, rooms, claims, now)
+        holes = (hosts.by_idle_gpus[gpus] for gpus in sizes if gpus < hosts.widest)
+        rooms = {host: host.idle for same in holes for host in same}
+        if rooms and (placement := place_in_rooms(shape, rooms, claims, now)):
+            return placement
+        sizes = [gpus for gpus in sizes if gpus == hosts.widest]
     is_first_fit_best = shape.node_count == 1 or (
         not hosts.has_racks and shape.gpus == shape.width * shape.node_count
     )
-    fitting: list[Host] = []
-    for gpus in sorted(hosts.by_idle_gpus):
-        for host in sorted(hosts.by_idle_gpus[gpus], key=_by_name) if gpus >= shape.width else ():
+    fitting: dict[Host, Resources] = {}
+    for gpus in sorted(sizes):
+        for host in sorted(hosts.by_idle_gpus[gpus], key=_by_name):
             if _fits(shape, shape.width, host, host.idle, claims, now):
-                fitting.append(host)
+                fitting[host] = host.idle
                 if is_first_fit_best and len(fitting) == shape.node_count:
-                    return _fill(shape, fitting, rooms, claims, now)
+                    return {host: shape.need(host.node, shape.width) for host in fitting}
     if len(fitting) < shape.node_count:
         return None
+    preferred = list(fitting)
     if shape.node_count > 1 and hosts.has_racks:
         racks = by_rack(fitting)
         for rack in sorted(racks, key=len):
-            if placement := _fill(shape, rack, rooms, claims, now):
+            if placement := _fill(shape, rack, fitting, claims, now):
                 return placement
-        fitting = [host for rack in sorted(racks, key=len, reverse=True) for host in rack]
-    return _fill(shape, fitting, rooms, claims, now)
+        preferred = [host for rack in sorted(racks, key=len, reverse=True) for host in rack]
+    return _fill(shape, preferred, fitting, claims, now)
 
 
 def idle_rooms(hosts: Hosts) -> dict[Host, Resources]:

@@ -1,6 +1,6 @@
 """A pool: its hosts, queues and reservations, and which jobs it can hold."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from fairslice.model.gpus import least_memory_mib
@@ -44,6 +44,10 @@ class Pool:
         self.express_gpus: Counter[str] = Counter()
         self.unprotected: dict[Allocation, None] = {}
         """Funded runs past their protection that have had no notice."""
+        self.unprotected_by_size: dict[int, dict[ShareNode, int]] = defaultdict(dict)
+        """For each number of GPUs, how many of those runs each share node has."""
+        self.idle_runs: dict[Allocation, None] = {}
+        """Unprotected runs that do not use their GPUs and have had no notice."""
         self.elastic: dict[Allocation, None] = {}
         """Runs of elastic jobs that have had no notice."""
         self.runs_to_end = 0
@@ -73,7 +77,8 @@ class Pool:
             self.cpu_only,
             self.unfunded_cpu_only,
         ):
-            queue.discard(job_id)
+            if job_id in queue.candidates:
+                queue.remove(job_id)
 
     def person_of(self, owner: str, budget_id: int | None, funded: bool) -> ShareNode:
         if funded and budget_id is not None:

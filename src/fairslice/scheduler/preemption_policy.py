@@ -148,12 +148,12 @@ def outranked_branches(
     """Disjoint subtrees that hold every funded run which this person's rank could stop."""
     score = state.ranking.score
     for share_node in person.path:
-        assert share_node.parent is not None
-        mine = score(share_node)
-        for sibling in share_node.parent.children.values():
-            if (sibling.preemptible if preemptible_only else sibling.held) and score(
-                sibling
-            ) > mine:
+        parent = share_node.parent
+        assert parent is not None
+        for sibling in (
+            parent.preemptible_children if preemptible_only else parent.children.values()
+        ):
+            if sibling.allocations and score(sibling) > score(share_node):
                 yield sibling
         if share_node.shared_priority:
             yield share_node

@@ -86,8 +86,9 @@ class Queue:
         self.gpus = 0
         self.subqueues: dict[ShareNode, dict[Shape, list[Candidate]]] = {}
         """For each person."""
-        self.shapes: dict[ShareNode, dict[Shape, int]] = {}
-        """For each share node with a job waiting below it: how many subqueues have each shape."""
+        self.shapes: dict[ShareNode, set[Shape]] = {}
+        """For each share node, those of the jobs that wait below it."""
+        self._subqueue_counts: dict[Shape, dict[ShareNode, int]] = {}
         self.resumable: Counter[ShareNode] = Counter()
         """For each share node: how many subqueues below it are of resumable jobs."""
         self.branches: dict[ShareNode, dict[ShareNode, None]] = {}
@@ -103,17 +104,16 @@ class Queue:
         insort(subqueue, candidate, key=by_order)
         if len(subqueue) > 1:
             return
+        counts = self._subqueue_counts.setdefault(candidate.shape, {})
         for share_node in (self.root, *candidate.person.path):
-            shapes = self.shapes.setdefault(share_node, {})
-            shapes[candidate.shape] = shapes.get(candidate.shape, 0) + 1
+            self.shapes.setdefault(share_node, set()).add(candidate.shape)
+            counts[share_node] = counts.get(share_node, 0) + 1
             self.resumable[share_node] += not candidate.forecast
             if share_node.parent:
                 self.branches.setdefault(share_node.parent, {})[share_node] = None
 
-    def discard(self, job_id: int) -> None:
-        candidate = self.candidates.pop(job_id, None)
-        if candidate is None:
-            return
+    def remove(self, job_id: int) -> None:
+        candidate = self.candidates.pop(job_id)
         self.gpus -= candidate.gpus
         subqueues = self.subqueues[candidate.person]
         subqueue = subqueues[candidate.shape]
@@ -121,11 +121,14 @@ class Queue:
         if subqueue:
             return
         del subqueues[candidate.shape]
+        counts = self._subqueue_counts[candidate.shape]
+        if counts[self.root] == 1:
+            del self._subqueue_counts[candidate.shape]
         for share_node in (self.root, *candidate.person.path):
             shapes = self.shapes[share_node]
-            shapes[candidate.shape] -= 1
+            counts[share_node] -= 1
             self.resumable[share_node] -= not candidate.forecast
-            if not shapes[candidate.shape]:
-                del shapes[candidate.shape]
+            if not counts[share_node]:
+                shapes.remove(candidate.shape)
             if not shapes and share_node.parent:
                 del self.branches[share_node.parent][share_node]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from heapq import heapify, heappop, heapreplace
+import math
+from collections.abc import Container, Iterable, Iterator
+from heapq import heapify, heappop, heappush, heapreplace
+from itertools import compress
+from operator import itemgetter
 
-from fairslice.accounting.ledger import Ledger
+from fairslice.accounting.ledger import Ledger, Meter
 from fairslice.model.budgets import BudgetTree
 from fairslice.model.resources import MILLI
 from fairslice.model.settings import Settings
@@ -14,6 +17,7 @@ from fairslice.model.units import Millis
 from fairslice.scheduler.allocations import Cap, ShareNode
 from fairslice.scheduler.queues import Candidate, Queue
 from fairslice.scheduler.shapes import Shape
+from fairslice.scheduler.sibling_index import Bound, SiblingIndex
 
 
 class ShareTree:
@@ -63,7 +67,17 @@ def rank_together(group: list[ShareNode]) -> None:
 # Puts a zero share behind every other, and still orders zero shares by their usage.
 _LAST = 1e30
 
+_ROUNDING = 10.0
+"""GPU-milliseconds by which two ways to work out a usage may differ."""
+_FEW_SIBLINGS = 24
+"""So few that scoring them all costs less than an index."""
+
 Rank = tuple[float, float, str, ShareNode]
+_child = itemgetter(-1)
+
+
+def _score(load: float, share: float) -> float:
+    return load / share if share else max(1, load + 1) * _LAST
 
 
 class Ranking:
@@ -71,7 +85,19 @@ class Ranking:
         self._ledger = ledger
         self._lookahead = settings.lookahead / MILLI
         self._slice = settings.slice
+        self._index_life = max(1, settings.short_wait)
+        self._indexes: dict[ShareNode, SiblingIndex] = {}
+        self._indexed_meters: dict[Meter, ShareNode] = {}
+        self._indexes_expire_at = now + self._index_life
         self.now = now
+
+    def advance(self, now: Millis, changed: Iterable[Meter]) -> None:
+        self.now = now
+        if now > self._indexes_expire_at:
+            self._indexes, self._indexes_expire_at = {}, now + self._index_life
+        for meter in changed if self._indexes else ():
+            if share_node := self._indexed_meters.get(meter):
+                share_node.forget_score()
 
     def score(self, share_node: ShareNode) -> float:
         """Lower goes first. Only the scores of siblings can be compared."""
@@ -80,11 +106,43 @@ class Ranking:
             for peer in share_node.peers:
                 elsewhere = self._ledger.usage(peer.meter) + self._lookahead * peer.held
                 load += elsewhere * peer.weight / share_node.weight
-            share_node.score = (
-                load / share_node.share if share_node.share else max(1, load + 1) * _LAST
-            )
+            share_node.score = _score(load, share_node.share)
             share_node.scored_at = self.now
         return share_node.score
+
+    def _score_range(self, share_node: ShareNode) -> tuple[float, float]:
+        """Until the indexes expire."""
+        lowest, highest = -_ROUNDING, _ROUNDING
+        for each in (share_node, *share_node.peers):
+            self._indexed_meters[each.meter] = each
+            now = self._ledger.usage(each.meter)
+            then = self._ledger.usage_at(each.meter, self._indexes_expire_at)
+            weight, held = each.weight / share_node.weight, self._lookahead * each.held
+            lowest += (min(now, then) + held) * weight
+            highest += (max(now, then) + held) * weight
+        return _score(lowest, share_node.share), _score(highest, share_node.share)
+
+    def index(self, parent: ShareNode) -> SiblingIndex:
+        if parent not in self._indexes:
+            self._indexes[parent] = SiblingIndex(parent, self._score_range)
+        return self._indexes[parent]
+
+    def worst_first(self, parent: ShareNode, wanted: Container[ShareNode]) -> Iterator[ShareNode]:
+        """The people below it, leaving out each branch that is not wanted."""
+        if parent.is_person:
+            yield parent
+            return
+        if len(parent.children) > _FEW_SIBLINGS:
+            bounds = self.index(parent).worst_first()
+        else:
+            bounds = [(-math.inf, *child) for child in parent.children.items()]
+        scored: list[Bound] = []
+        for bound, name, child in compress(bounds, map(wanted.__contains__, map(_child, bounds))):
+            while scored and scored[0][0] < bound:
+                yield from self.worst_first(heappop(scored)[-1], wanted)
+            heappush(scored, (-self.score(child), name, child))
+        while scored:
+            yield from self.worst_first(heappop(scored)[-1], wanted)
 
     def usage(self, share_node: ShareNode) -> float:
         """Over the pools that are ranked together, in GPU-milliseconds of its own."""
@@ -143,6 +201,8 @@ class RankOrder:
         self._queue = queue
         self._ranking = ranking
         self._heaps: dict[ShareNode, list[Rank]] = {}
+        self._unscored: dict[ShareNode, tuple[list[Bound], int]] = {}
+        """For a share node with many children: its index, and how far the heap has got in it."""
         self._passed: set[Candidate] = set()
         self._skipped: set[ShareNode] = set()
         self.viable: set[Shape] = set(queue.shapes.get(queue.root, ()))
@@ -167,13 +227,31 @@ class RankOrder:
             return self._first_by_priority(share_node)
         heap = self._heaps.get(share_node)
         if heap is None:
-            heap = self._heaps[share_node] = self._ranking.ranks(self._queue.branches[share_node])
-            heapify(heap)
-        while heap:
+            heap = self._heaps[share_node] = []
+            if len(branches := self._queue.branches[share_node]) > _FEW_SIBLINGS:
+                self._unscored[share_node] = self._ranking.index(share_node).best_first(), 0
+            else:
+                heap += self._ranking.ranks(branches)
+                heapify(heap)
+        while True:
+            if share_node in self._unscored:
+                self._score_contenders(share_node, heap)
+            if not heap:
+                return None
             if first := self._first_below(heap[0][-1]):
                 return first
             heappop(heap)
-        return None
+
+    def _score_contenders(self, share_node: ShareNode, heap: list[Rank]) -> None:
+        """Add to the heap every child that could come before its first."""
+        (bounds, start), shapes = self._unscored.pop(share_node), self._queue.shapes
+        for position in range(start, len(bounds)):
+            lowest, _, child = bounds[position]
+            if heap and heap[0][0] < lowest:
+                self._unscored[share_node] = bounds, position
+                return
+            if not self.viable.isdisjoint(shapes.get(child, ())):
+                heappush(heap, self._ranking.rank(child))
 
     def _first_of_person(self, person: ShareNode) -> Candidate | None:
         first = None
@@ -203,7 +281,7 @@ class RankOrder:
 
 def diverging_branches(one: ShareNode, other: ShareNode) -> tuple[ShareNode, ShareNode]:
     """The siblings at which the paths to two different people part."""
-    for mine, theirs in zip(one.path, other.path, strict=False):
-        if mine is not theirs:
-            return mine, theirs
-    raise ValueError("the paths do not part")
+    mine, theirs, depth = one.path, other.path, 0
+    while mine[depth] is theirs[depth]:
+        depth += 1
+    return mine[depth], theirs[depth]

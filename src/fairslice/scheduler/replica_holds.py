@@ -74,7 +74,7 @@ def find_gpus(state: State, pool: Pool) -> None:
     staying = staying_past(state, pool, state.now)
     for plan in movable:
         options = []
-        for host in [each for each in pool.hosts if _suits(state, plan, each)]:
+        for host in _hosts_to_try(state, pool, plan, taken):
             need = taken[host.name] + host.node.capacity.portion(plan.gpus)
             if (at := _ready_at(state, plan, host, need, staying)) != NEVER:
                 options.append((_cost(state, plan, host, need, at), host))
@@ -85,6 +85,17 @@ def find_gpus(state: State, pool: Pool) -> None:
                 _save(state, plan)
         for name, part in plan.parts.items():
             taken[name] += part
+
+
+def _hosts_to_try(
+    state: State, pool: Pool, plan: Reservation, taken: dict[str, Resources]
+) -> list[Host]:
+    """No other node can beat its own if that has the GPUs idle."""
+    for host in map(state.hosts.__getitem__, plan.parts):
+        need = taken[host.name] + host.node.capacity.portion(plan.gpus)
+        if host.idle.covers(need) and _suits(state, plan, host):
+            return [host]
+    return [host for host in pool.hosts if _suits(state, plan, host)]
 
 
 def needs_no_notices(state: State, plan: Reservation) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from heapq import heapify, heappop, heappush
 from operator import itemgetter
@@ -20,18 +20,16 @@ from fairslice.scheduler.preemption_policy import leaves_at
 from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.state import State
 
+_by_time = itemgetter(0)
 
-@dataclass(frozen=True, slots=True)
+
 class Slot:
-    placement: Placement
-    start: Millis
+    __slots__ = ("is_estimate", "placement", "start")
 
-    @property
-    def is_estimate(self) -> bool:
+    def __init__(self, placement: Placement, start: Millis) -> None:
+        self.placement, self.start = placement, start
+        self.is_estimate = any(each.runs_to_end for host in placement for each in host.allocations)
         """It waits for runs that cannot resume, which end when they end."""
-        return any(
-            allocation.runs_to_end for host in self.placement for allocation in host.allocations
-        )
 
 
 def earliest_slot(
@@ -151,7 +149,9 @@ def _vacated_at(
     room = host.soon
     if room.covers(need):
         return state.now
-    for at, part in sorted(_releases(state, candidate, host, unpassed), key=itemgetter(0)):
+    releases = _releases(state, candidate, host, unpassed)
+    releases.sort(key=_by_time)
+    for at, part in releases:
         room += part
         if room.covers(need):
             return at

@@ -9,14 +9,20 @@ from fairslice.model.units import Millis
 from fairslice.scheduler import backoff, lifecycle, nominations, reservations
 from fairslice.scheduler.allocations import Allocation, Host, Placement
 from fairslice.scheduler.long_protection import headroom_for
-from fairslice.scheduler.placement import Claims, place_on_idle
+from fairslice.scheduler.placement import Claims, by_rack, place_on_idle
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.queues import Candidate, by_order
 from fairslice.scheduler.reservations import current_claims
 from fairslice.scheduler.restarts import place_restarts, restart, shrunk_sizes
 from fairslice.scheduler.shapes import Shape
 from fairslice.scheduler.state import State
-from fairslice.scheduler.victims import Preemption, VictimSearch
+from fairslice.scheduler.victims import (
+    Preemption,
+    VictimSearch,
+    shortlists,
+)
+
+_FEW_RUNS = 64
 
 
 class Starter:
@@ -68,6 +74,21 @@ class Starter:
                 self.claims.obstacle(*part, start, shape) for part in preemption.placement.items()
             ):
                 return preemption
+
+    def find_on_shortlist(
+        self, candidate: Candidate, may_stop: Callable[[Allocation], bool]
+    ) -> Preemption | None:
+        """Where many runs could be stopped, spare most jobs a search through all of them."""
+        if len(self.pool.unprotected) <= _FEW_RUNS or candidate.caps:
+            return None
+        lists = shortlists(self.pool, self.state.ranking, candidate.shape, may_stop)
+        for hosts, least_cost in lists:
+            if preemption := self.find_preemption(candidate, hosts, may_stop):
+                if len(by_rack(preemption.placement)) > 1:
+                    return None
+                if preemption.cost <= least_cost:
+                    return preemption
+        return None
 
     def preempt(
         self, candidate: Candidate, preemption: Preemption, conditions: StartConditions

@@ -1,5 +1,6 @@
 """All that the scheduler knows, and the bookkeeping that keeps its indexes in step."""
 
+from bisect import bisect_left, insort
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,7 +25,7 @@ from fairslice.model.runs import Charge, Run, RunKey
 from fairslice.model.settings import Settings
 from fairslice.model.shares import Share, Steering, effective_shares, transfer_of
 from fairslice.model.units import NEVER, Millis
-from fairslice.scheduler.allocations import Allocation, Cap, Host, ShareNode, run_of
+from fairslice.scheduler.allocations import Allocation, Cap, Host, ShareNode
 from fairslice.scheduler.dependencies import Dependencies
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.queues import Candidate, candidate_for
@@ -65,22 +66,28 @@ class State:
         self.jobs_by_owner: Counter[str] = Counter()
         self.dependencies = Dependencies()
         self.running: dict[int, Allocation] = {}
-        """By job id, in order of assignment."""
+        """By job id."""
+        self._assignment_times: list[Millis] = []
         self.lost_runs: dict[RunKey, Run] = {}
         self.decisions = Decisions()
         self.changes = 0
         """Counts what happens in one pool that can matter to another."""
+        self.max_commands = NEVER
         self._reviews: list[tuple[Millis, int, int, Allocation]] = []
         self._serial = count()
 
     def advance(self, now: Millis) -> None:
         if now > self.now:
-            self.now = self.ranking.now = now
-            self.ledger.advance(now)
+            self.now = now
+            self.ranking.advance(now, self.ledger.advance(now))
             self.express_ledger.advance(now)
             self.loss_ledger.advance(now)
             for person in self.run_lengths.expire(now):
                 self._forecast_again(person)
+
+    @property
+    def is_pass_full(self) -> bool:
+        return len(self.decisions.commands) >= self.max_commands
 
     def pool(self, name: str) -> Pool:
         if name not in self.pools:
@@ -256,10 +263,12 @@ class State:
     @property
     def last_assigned_at(self) -> Millis:
         """Of the runs that hold GPUs now."""
-        return next((run_of(each).assigned_at for each in reversed(self.running.values())), 0)
+        return self._assignment_times[-1] if self._assignment_times else 0
 
-    def sort_running(self) -> None:
-        self.running = dict(sorted(self.running.items(), key=lambda x: run_of(x[1]).assigned_at))
+    def move_assignment(self, run: Run, at: Millis) -> None:
+        del self._assignment_times[bisect_left(self._assignment_times, run.assigned_at)]
+        run.assigned_at = at
+        insort(self._assignment_times, at)
 
     def add_allocation(self, allocation: Allocation) -> None:
         pool = self.pools[allocation.job.pool]
@@ -291,6 +300,7 @@ class State:
             self._count_commitment(allocation, -1)
         self._count_holding(allocation, -1)
         allocation.review_at = NEVER
+        pool.hosts.nominations_to_check.pop(allocation, None)
         for host in allocation.placement:
             del host.allocations[allocation]
             pool.hosts.refresh(host)
@@ -298,11 +308,21 @@ class State:
     def set_preemptible(
         self, allocation: Allocation, *, unprotected: bool, preemptible: bool
     ) -> None:
+        pool = self.pools[allocation.job.pool]
+        _mark(pool.idle_runs, allocation, unprotected and allocation.idle)
         if allocation.funded and unprotected != allocation.unprotected:
-            _mark(self.pools[allocation.job.pool].unprotected, allocation, unprotected)
+            _mark(pool.unprotected, allocation, unprotected)
+            counts = pool.unprotected_by_size[allocation.gpus]
+            for share_node in allocation.person.path:
+                counts[share_node] = counts.get(share_node, 0) + (1 if unprotected else -1)
+                if not counts[share_node]:
+                    del counts[share_node]
         if allocation.funded and preemptible != allocation.preemptible:
             for share_node in allocation.person.path:
+                assert share_node.parent is not None
                 _mark(share_node.preemptible, allocation, preemptible)
+                has_any = bool(share_node.preemptible)
+                _mark(share_node.parent.preemptible_children, share_node, has_any)
         allocation.unprotected, allocation.preemptible = unprotected, preemptible
 
     def set_outlook(
@@ -346,9 +366,15 @@ class State:
             pool.express_gpus[allocation.job.owner] += sign * allocation.gpus
 
     def _count_holding(self, allocation: Allocation, sign: int) -> None:
-        if allocation.run:
-            for cap in allocation.caps:
-                cap.held += sign * allocation.gpus
+        if not allocation.run:
+            return
+        for cap in allocation.caps:
+            cap.held += sign * allocation.gpus
+        if sign > 0:
+            insort(self._assignment_times, allocation.run.assigned_at)
+        else:
+            times = self._assignment_times
+            del times[bisect_left(times, allocation.run.assigned_at)]
 
     # The ledger
 

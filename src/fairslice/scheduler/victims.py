@@ -1,22 +1,24 @@
 """Choosing victims: only if the newcomer then fits, only what it needs, at least cost."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import NamedTuple
 
 from fairslice.model.resources import Resources
 from fairslice.model.units import NEVER, Millis
-from fairslice.scheduler.allocations import Allocation, Host, Placement
+from fairslice.scheduler.allocations import Allocation, Host, Placement, ShareNode
 from fairslice.scheduler.placement import Claims, by_rack, has_memory_for, place_roles
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.ranking import Ranking, RankOrder
 from fairslice.scheduler.shapes import Shape
 
-_TIER_FACTOR = 10_000
+_COST_PER_GPU: list[int] = [10_000**tier for tier in range(10)]
 _GUARDED_TIERS = 5
 """A run under a disruption budget costs more than any other."""
+_FUNDED_RESUMABLE_TIER = 3
 
 
 def cost_of(allocation: Allocation) -> int:
@@ -24,7 +26,7 @@ def cost_of(allocation: Allocation) -> int:
     tier = 0 if allocation.idle else 1 + 2 * allocation.funded + (not allocation.resumable)
     if allocation.run and allocation.run.guarded:
         tier += _GUARDED_TIERS
-    return int(allocation.gpus * _TIER_FACTOR**tier)
+    return allocation.gpus * _COST_PER_GPU[tier]
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,6 +240,41 @@ class VictimSearch:
         return [-score for score in self._ranking.standing(allocation.person)]
 
 
+def shortlists(
+    pool: Pool, ranking: Ranking, shape: Shape, may_stop: Callable[[Allocation], bool]
+) -> Iterator[tuple[list[Host], int]]:
+    """A few likely hosts, with the cost that no other host can beat. Larger victims come later.
+
+    They are the first that the worst-ranked runs would clear, and all with open GPUs or idle runs.
+    """
+    by_size = pool.unprotected_by_size
+    always = {*pool.hosts.open_gpus, *(host for run in pool.idle_runs for host in run.placement)}
+    for largest in sorted({max(shape.gpus, size) for size in by_size if by_size[size]}):
+        branches = set[ShareNode]().union(*(by_size[size] for size in by_size if size <= largest))
+        runs = (
+            run
+            for person in ranking.worst_first(pool.root, branches)
+            for run in person.allocations
+            if run.unprotected and run.gpus <= largest and may_stop(run)
+        )
+        cleared = _first_cleared(runs, pool.hosts.open_gpus.copy(), shape)
+        if hosts := always | cleared:
+            yield list(hosts), largest * _COST_PER_GPU[_FUNDED_RESUMABLE_TIER]
+
+
+def _first_cleared(runs: Iterable[Allocation], room: dict[Host, int], shape: Shape) -> set[Host]:
+    cleared: set[Host] = set()
+    for _, of_one_person in groupby(runs, key=lambda run: run.person):
+        if len(cleared) >= shape.node_count:
+            break
+        for run in of_one_person:
+            for host, part in run.placement.items():
+                room[host] = room.get(host, 0) + part.gpus
+                if room[host] >= shape.width:
+                    cleared.add(host)
+    return cleared
+
+
 class Feasibility:
     """An upper bound on the GPUs that a job could get, which spares most exact searches.
 
@@ -257,6 +294,10 @@ class Feasibility:
                 for host, part in allocation.placement.items():
                     gpus[host] = gpus.get(host, 0) + part.gpus
 
+    @property
+    def widest(self) -> int:
+        return max(self._gpus.values(), default=0)
+
     def hosts_for(self, shape: Shape) -> list[Host]:
         """The hosts that might take a part of this shape, or none if they are too few."""
         if shape.gpus > self._max_gpus:
@@ -267,8 +308,12 @@ class Feasibility:
 
     def unclaimed_hosts_for(self, shape: Shape, claims: Claims, now: Millis) -> list[Host]:
         hosts = self.hosts_for(shape)
-        if hosts and claims.by_place:
-            hosts = [host for host in hosts if claims.spare_gpus(host, now, shape) >= shape.width]
+        if hosts and (claimed := claims.by_place):
+            hosts = [
+                host
+                for host in hosts
+                if host not in claimed or claims.spare_gpus(host, now, shape) >= shape.width
+            ]
         return hosts if len(hosts) >= shape.node_count else []
 
 
