@@ -13,6 +13,7 @@ from fairslice.formats.channels import read_channels
 from fairslice.model.errors import InvalidInput
 from tests.support.server import Server, eventually, free_port, refusal
 
+PUBLIC_URL = "https://lab.test/gpus"
 LAB = """
 scheduling: {slice: 0, grace: 5s, express_max_gpus: 0}
 budgets: {lab: {share: 100, managers: [maria], members: [ada, bo, cy]}}
@@ -49,7 +50,8 @@ def lab(tmp_path_factory):
         f"mail:\n  url: mailto://127.0.0.1:{smtp.port}?from=jobs@lab.test&to={{person}}@lab.test\n"
         "  people: {ada: a.lovelace}"
     )
-    server = Server(folder, LAB, flags=("--notification-channels", folder / "channels.yaml"))
+    flags = ("--notification-channels", folder / "channels.yaml", "--public-url", PUBLIC_URL)
+    server = Server(folder, LAB, flags=flags)
 
     def heard(person, last):
         """All lines so far, once one has these words."""
@@ -58,7 +60,7 @@ def lab(tmp_path_factory):
             return "\n".join(text for path, text in hook.posts if path == f"/{person}")
 
         eventually(lambda: last in lines())
-        return lines().splitlines()
+        return [line for line in lines().splitlines() if not line.startswith(PUBLIC_URL)]
 
     yield SimpleNamespace(server=server.start(), mails=mails, hook=hook, heard=heard)
     server.close()
@@ -79,6 +81,7 @@ def test_a_person_gets_mail_about_what_they_chose_and_can_name_no_address(lab):
     assert recipients == ["a.lovelace@lab.test"]
     assert mail["Subject"].startswith(f"fairslice: Job {job.id} (<b>ünï</b>) has failed after")
     assert "It exited with code 3." in mail.get_body(["plain"]).get_content()
+    assert f"{PUBLIC_URL}/jobs?owner=ada" in mail.get_body(["plain"]).get_content()
     assert not any(
         "<b>" in part.get_content() for part in mail.walk() if "html" in part.get_content_type()
     )

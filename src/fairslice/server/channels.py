@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Annotated
+from urllib.parse import urlencode
 
 from fastapi import APIRouter, Path
 from pydantic import Field
@@ -45,8 +46,13 @@ class Delivery:
     """Each channel has a thread, so that one which hangs holds up no other."""
 
     def __init__(
-        self, channels: Mapping[str, NotificationChannel], database: Database, loop: ControlLoop
+        self,
+        channels: Mapping[str, NotificationChannel],
+        database: Database,
+        loop: ControlLoop,
+        public_url: str,
     ) -> None:
+        self._public_url = public_url
         self.channels, self._database, self._loop = channels, database, loop
         self._retries: dict[tuple[str, str], tuple[float, float]] = {}
         """For a channel and a person: when to try again, and the pause until then."""
@@ -74,7 +80,8 @@ class Delivery:
     def _deliver(self, channel: str, person: str, theirs: Sequence[Message]) -> None:
         self._loop.ask(lambda _: None)  # A server that no longer leads sends nothing.
         fresh = [each.text for each in theirs if each.at > wall_clock() - DAY]
-        if fresh and not _send(self.channels[channel].url_for(person), fresh):
+        link = self._public_url and f"{self._public_url}/jobs?{urlencode({'owner': person})}"
+        if fresh and not _send(self.channels[channel].url_for(person), fresh, link):
             pause = min(2 * self._retries.get((channel, person), (0, 0.5))[1], _MAX_PAUSE_SECONDS)
             self._retries[channel, person] = (time.monotonic() + pause, pause)
             log.warning("Could not tell %s through %s. It will be tried again.", person, channel)
@@ -85,7 +92,7 @@ class Delivery:
         )
 
 
-def _send(url: str, texts: Sequence[str]) -> bool:
+def _send(url: str, texts: Sequence[str], link: str) -> bool:
     """All that has gathered goes as one message."""
     from apprise import Apprise, NotifyFormat
 
@@ -98,6 +105,7 @@ def _send(url: str, texts: Sequence[str]) -> bool:
             break
         lines.append(line)
     subject = lines[0].partition(". ")[0][:120] if len(texts) == 1 else "News of your jobs"
+    lines += [link] if link else []
     return bool(
         Apprise(url).notify(
             "\n".join(lines), f"fairslice: {subject}", body_format=NotifyFormat.TEXT

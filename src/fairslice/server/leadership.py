@@ -111,7 +111,7 @@ def lead(
                 controllers,
                 shells,
                 JobListCache(),
-                Delivery(options.notification_channels, database, loop),
+                Delivery(options.notification_channels, database, loop, options.public_url),
             ),
         )
         if not awaits_review:
