@@ -6,8 +6,8 @@ import pytest
 
 from fairslice.client import Conflict, InvalidInput
 from fairslice.client.jobs import OneTaskWarning
-from fairslice.store import usage
 from fairslice.store.database import Database, sqlite_url
+from fairslice.store.usage_spans import demand_between
 from tests.support.projects import write_files
 from tests.support.server import at, eventually, refusal
 
@@ -102,7 +102,7 @@ def test_a_job_asks_for_nothing_between_its_end_and_its_requeue(server):
     server.as_person("sam").requeue(job.id)
     again = server.finish(job)
     with Database(sqlite_url(server.data / "fairslice.db")).reading() as connection:
-        asked = [each[-2:] for each in usage.demand_between(connection, 0, 2**50) if "sam" in each]
+        asked = [each[-2:] for each in demand_between(connection, 0, 2**50) if "sam" in each]
     (_, first_end), (second_begin, second_end) = sorted(asked)
     assert [first_end, second_end] == [round(at(each.ended) * 1000) for each in (job, again)]
     assert first_end < second_begin

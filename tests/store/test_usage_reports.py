@@ -9,7 +9,7 @@ from fairslice.model.decisions import Decisions
 from fairslice.model.lab import Lab
 from fairslice.model.launch import Launch
 from fairslice.model.units import HOUR
-from fairslice.store import jobs, lab, state, usage
+from fairslice.store import jobs, lab, state, usage, usage_totals
 from fairslice.store.database import Database, sqlite_url
 from tests.support.cluster import START, Cluster, ms
 
@@ -25,7 +25,7 @@ def report(tmp_path):
             state.save_decisions(connection, Decisions(runs=c.runs, charges=c.charges))
             for hours, gpus in entitlements.items():
                 usage.record_entitlement(connection, "main", gpus, START + hours * HOUR)
-        rows = usage.usage_report(database, UsageQuery(START, c.now, periods, by, **only))
+        rows = usage_totals.usage_report(database, UsageQuery(START, c.now, periods, by, **only))
         return [tuple(each for each in astuple(row)[:10] if each is not None) for row in rows]
 
     return make

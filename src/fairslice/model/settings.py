@@ -1,4 +1,4 @@
-"""The `scheduling` section of the lab file."""
+"""The `scheduling` and `statements` sections of the lab file."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -48,6 +48,12 @@ class Settings:
     shortfall_penalty: float = 7.5
     """What a service's unmet GPU costs, in units of what a block's is worth."""
 
+    time_zone: str = "UTC"
+    """The lab's months begin at midnight there."""
+    currency: str = ""
+    prices: dict[str, str] = field(default_factory=dict, hash=False)
+    """Of one funded GPU-hour in each pool, as exact decimals."""
+
     @property
     def plan_steps(self) -> int:
         return max(2, min(1000, -(-self.plan_horizon // self.plan_step)))
@@ -91,7 +97,9 @@ class Settings:
         return cls(**known)
 
 
-DURATION_SETTINGS = frozenset(Settings.__slots__) - {
+STATEMENT_SETTINGS = ("time_zone", "currency", "prices")
+SCHEDULING_SETTINGS = tuple(name for name in Settings.__slots__ if name not in STATEMENT_SETTINGS)
+DURATION_SETTINGS = frozenset(SCHEDULING_SETTINGS) - {
     "default_resumable",
     "express_max_gpus",
     "express_gpus_per_person",

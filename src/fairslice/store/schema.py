@@ -20,9 +20,11 @@ from sqlalchemy import (
     Table,
     Text,
     false,
+    literal_column,
+    text,
 )
 
-VERSION = "0012"
+VERSION = "0013"
 """The latest migration."""
 OLDEST_UPGRADABLE_VERSION = "0006"
 
@@ -31,8 +33,17 @@ metadata = MetaData(
 )
 
 
+LONG = literal_column("86400000", BigInteger)
+"""A day. A query that is to use a partial index must have the number itself, and no parameter."""
+
+
 def _id_column() -> Column[int]:
     return Column("id", Integer, primary_key=True, autoincrement=False)
+
+
+def _index_of_long(table: str, start: str, end: str) -> Index:
+    is_long = text(f"{end} - {start} > {LONG}")
+    return Index(f"ix_{table}_long", end, start, sqlite_where=is_long, postgresql_where=is_long)
 
 
 lease = Table(
@@ -199,6 +210,7 @@ jobs = Table(
     Index("ix_jobs_array_id", "array_id", "id"),
     Index("ix_jobs_origin", "origin"),
     Index("ix_jobs_unique_key", "owner", "unique_key", unique=True),
+    _index_of_long("jobs", "submitted_at", "ended_at"),
 )
 
 environments = Table(
@@ -271,6 +283,8 @@ past_demand = Table(
     Column("pool", Text, nullable=False),
     Column("budget_id", Integer, ForeignKey("budgets.id")),
     Column("gpus", Integer, nullable=False),
+    Index("ix_past_demand_until", "until"),
+    _index_of_long("past_demand", "since", "until"),
 )
 
 workloads = Table(
@@ -314,6 +328,7 @@ runs = Table(
     Column("usage", JSON),
     Index("ix_runs_ended_at", "ended_at"),
     Index("ix_runs_state", "state"),
+    _index_of_long("runs", "assigned_at", "ended_at"),
 )
 
 charges = Table(
@@ -326,6 +341,28 @@ charges = Table(
     Column("pool", Text, nullable=False),
     Column("at", BigInteger, nullable=False),
     Column("gpu_ms", BigInteger, nullable=False),
+    Index("ix_charges_at", "at"),
+)
+
+usage_totals = Table(
+    "usage_totals",
+    metadata,
+    Column("at", BigInteger, primary_key=True, autoincrement=False),
+    Column("totals", LargeBinary, nullable=False),
+)
+
+statements = Table(
+    "statements",
+    metadata,
+    Column("month", Text, primary_key=True),
+    Column("since", BigInteger, nullable=False),
+    Column("until", BigInteger, nullable=False),
+    Column("time_zone", Text, nullable=False),
+    Column("currency", Text, nullable=False),
+    Column("prices", JSON, nullable=False),
+    Column("paths", JSON, nullable=False),
+    Column("entries", JSON, nullable=False),
+    Column("closed", Boolean, nullable=False),
 )
 
 reservations = Table(

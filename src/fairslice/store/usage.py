@@ -1,4 +1,4 @@
-"""Reads GPU time and demand from the database, for accounting to sum.
+"""Reads the budgets' recent GPU time from the database.
 
 It also keeps what cannot be derived later: each budget's past entitlement, and a job's demand
 before it was changed.
@@ -18,7 +18,6 @@ from sqlalchemy import (
     bindparam,
     cast,
     delete,
-    exists,
     func,
     insert,
     not_,
@@ -28,29 +27,22 @@ from sqlalchemy import (
 )
 
 from fairslice.accounting.usage import charged_gpu_ms
-from fairslice.accounting.usage_report import Demand, Entitlement, UsageQuery, UsageReport
+from fairslice.accounting.usage_report import Entitlement
 from fairslice.model.jobs import Job, JobState
 from fairslice.model.resources import MILLI
-from fairslice.model.runs import Charge, Run
+from fairslice.model.runs import Run
 from fairslice.model.units import Millis
-from fairslice.model.views import UsageView
-from fairslice.store import lab
+from fairslice.store import usage_totals
 from fairslice.store.codec import load, stream
-from fairslice.store.database import Database
 from fairslice.store.schema import charges, entitlements, jobs, lease, past_demand, runs
+from fairslice.store.usage_spans import ASKS_SINCE, JOB_SIZE
 
 _BATCH_SIZE = 500
-_CHANGED_AT = (
-    select(func.max(past_demand.c.until)).where(past_demand.c.job_id == jobs.c.id).scalar_subquery()
-)
-_SIZE = func.coalesce(jobs.c.last_run_gpus, jobs.c.gpus)
-_SINCE = func.coalesce(_CHANGED_AT, jobs.c.released_at, jobs.c.submitted_at)
-"""When a job began to ask for what it now asks."""
 _STORED_DEMAND = select(
     *jobs.c["id", "pool", "budget_id"],
-    _SIZE.label("gpus"),
+    JOB_SIZE.label("gpus"),
     and_(jobs.c.budget_id.is_not(None), jobs.c.min_runtime > 0, ~jobs.c.blocked).label("asks"),
-    _SINCE.label("since"),
+    ASKS_SINCE.label("since"),
     select(lease.c.clock).scalar_subquery().label("now"),
 ).where(jobs.c.id.in_(bindparam("ids", expanding=True)), ~jobs.c.gated)
 
@@ -104,7 +96,7 @@ def usage_by_budget(
         usage[budget_id].funded_gpu_ms += gpu_ms
 
     live = (
-        select(jobs.c.budget_id, jobs.c.state, func.count(), func.sum(_SIZE))
+        select(jobs.c.budget_id, jobs.c.state, func.count(), func.sum(JOB_SIZE))
         .where(jobs.c.ended_at.is_(None), in_pool(jobs))
         .group_by(jobs.c.budget_id, jobs.c.state)
     )
@@ -123,40 +115,14 @@ def charged_by_budget(
     return {budget_id: each.funded_gpu_ms for budget_id, each in usage.items()}
 
 
-def usage_report(database: Database, query: UsageQuery) -> list[UsageView]:
-    """It reads every run of the interval, so the server calls it in a worker process."""
-    since, until = query.since, query.until
-    with database.reading() as connection:
-        report = UsageReport(query, lab.load_budgets(connection))
-        restart_cost, wasted = (
-            lab.load_restart_cost(connection),
-            stopped_for_good(connection, since),
-        )
-        for run in runs_between(connection, since, until):
-            report.add_run(run, restart_cost, run.job_id in wasted)
-        for charge in charges_between(connection, since, until):
-            report.add_charge(charge)
-        entitlements = entitlements_until(connection, until)
-        report.add_demand(demand_between(connection, since, until), entitlements)
-    return list(report.rows())
-
-
 def record_entitlement(connection: Connection, pool: str, gpus: Entitlement, now: Millis) -> None:
     of_pool, value = entitlements.c.pool == pool, {str(key): each for key, each in gpus.items()}
     latest = select(entitlements.c.gpus).where(of_pool).order_by(entitlements.c.at.desc())
     if connection.execute(latest.limit(1)).scalar() != value:
         connection.execute(delete(entitlements).where(of_pool, entitlements.c.at == now))
+        if not connection.execute(latest.limit(1)).first():
+            usage_totals.outdate(connection, 0)  # A pool's first also stands for the time before.
         connection.execute(insert(entitlements).values(pool=pool, at=now, gpus=value))
-
-
-def entitlements_until(
-    connection: Connection, until: Millis
-) -> dict[str, list[tuple[Millis, Entitlement]]]:
-    found = defaultdict(list)
-    for row in connection.execute(select(entitlements).order_by(entitlements.c.at)):
-        if row.at < until or row.pool not in found:
-            found[row.pool].append((row.at, {int(key): each for key, each in row.gpus.items()}))
-    return found
 
 
 def _overlaps(since: Millis, until: Millis) -> ColumnElement[bool]:
@@ -171,17 +137,6 @@ def jobs_since(connection: Connection, since: Millis, limit: int) -> list[Job]:
     """The latest of those that had not ended by then, oldest first."""
     query = select(jobs).where(or_(jobs.c.ended_at.is_(None), jobs.c.ended_at > since))
     return load(connection, Job, query.order_by((jobs.c.id + 0).desc()).limit(limit))[::-1]
-
-
-def charges_between(connection: Connection, since: Millis, until: Millis) -> list[Charge]:
-    query = select(charges).where(charges.c.at > since, charges.c.at <= until)
-    return load(connection, Charge, query)
-
-
-def stopped_for_good(connection: Connection, since: Millis) -> set[int]:
-    """Jobs that could not resume, and so lost all their work when they were stopped."""
-    query = select(jobs.c.id).where(jobs.c.state == JobState.PREEMPTED, jobs.c.ended_at > since)
-    return set(connection.execute(query).scalars())
 
 
 def keep_past_demand(connection: Connection, changed: Mapping[int, Job]) -> None:
@@ -201,7 +156,9 @@ def keep_past_demand(connection: Connection, changed: Mapping[int, Job]) -> None
 
 def keep_demand_of_ended(connection: Connection, job_id: int, now: Millis) -> None:
     """Call it before the job is requeued. It asked for nothing between its end and now."""
-    ended_at = connection.scalar(select(jobs.c.ended_at).where(jobs.c.id == job_id))
+    life = select(*jobs.c["submitted_at", "ended_at"]).where(jobs.c.id == job_id)
+    submitted_at, ended_at = connection.execute(life).one()
+    usage_totals.outdate(connection, submitted_at)  # It may become resumable, or unfunded.
     for row in connection.execute(_STORED_DEMAND, {"ids": [job_id]}).all():
         job = {"job_id": job_id, "pool": row.pool, "budget_id": row.budget_id}
         pause = max(row.since, ended_at)
@@ -209,23 +166,3 @@ def keep_demand_of_ended(connection: Connection, job_id: int, now: Millis) -> No
             if since < until:
                 period = {"since": since, "until": until, "gpus": gpus}
                 connection.execute(insert(past_demand), job | period)
-
-
-def demand_between(connection: Connection, since: Millis, until: Millis) -> Iterator[Demand]:
-    """A funded job asks for its GPUs from when nothing else holds it back until it ends."""
-    # Where no change of its request was recorded, a funded run shows that there was demand.
-    ran_funded = exists().where(runs.c.job_id == jobs.c.id, runs.c.funded) & _CHANGED_AT.is_(None)
-    present = select(*jobs.c["pool", "budget_id", "owner"], _SIZE, _SINCE, jobs.c.ended_at).where(
-        or_(jobs.c.ended_at.is_(None), jobs.c.ended_at > since),
-        and_(jobs.c.submitted_at < until, jobs.c.budget_id.is_not(None)),
-        and_(~jobs.c.gated, ~jobs.c.blocked, or_(jobs.c.min_runtime > 0, ran_funded)),
-    )
-    period = past_demand.c
-    past = (
-        select(period.pool, period.budget_id, jobs.c.owner, period.gpus, period.since, period.until)
-        .join_from(past_demand, jobs)
-        .where(period.gpus > 0, period.until > since, period.since < until)
-    )
-    for query in (present, past):
-        for *who, begin, end in connection.execute(query, execution_options={"yield_per": 2000}):
-            yield Demand._make((*who, max(begin, since), min(end or until, until)))

@@ -16,7 +16,8 @@ from fairslice.model.views import BudgetView, UsageView
 from fairslice.server.context import Filter, Server
 from fairslice.server.shares import ShareSnapshot
 from fairslice.server.validation import Label, Moment
-from fairslice.store.usage import Usage, usage_by_budget, usage_report
+from fairslice.store.usage import Usage, usage_by_budget
+from fairslice.store.usage_totals import usage_report
 
 router = APIRouter(tags=["budgets"])
 

@@ -31,7 +31,7 @@ from fairslice.scheduler import Scheduler
 from fairslice.server import notifications
 from fairslice.server.control.outside_jobs import OutsideJobSync
 from fairslice.server.news import queue_news
-from fairslice.store import jobs, records, state, usage
+from fairslice.store import jobs, records, state, usage, usage_totals
 from fairslice.store.jobs import Receipt, StoredJob
 from fairslice.store.records import UNNUMBERED
 
@@ -148,7 +148,9 @@ class Transaction:
         """Run a cycle, and store what it and the events before it have changed."""
         decisions = self.scheduler.decide()
         self.cycles.append(decisions)
-        state.save_decisions(self.connection, decisions)
+        live, new = self.scheduler.jobs, self.new_jobs.accepted
+        with usage_totals.following(self.connection, decisions, live, new, self.now):
+            state.save_decisions(self.connection, decisions)
         state.add_to_outbox(self.connection, decisions.commands)
         if self.shares_changed or decisions.nodes:
             self._record_entitlements()
