@@ -1,7 +1,8 @@
 import pytest
 
-from fairslice.formats.lab_file import read_lab
+from fairslice.formats.lab_file import read_lab, read_lab_edit, write_lab
 from fairslice.model.errors import InvalidInput
+from fairslice.model.settings import Settings
 from fairslice.model.units import HOUR, format_duration, parse_duration, parse_memory
 
 CLEAN = """\
@@ -113,3 +114,35 @@ def test_what_is_no_duration_or_size(text):
     for parse in (parse_duration, parse_memory):
         with pytest.raises(InvalidInput):
             parse(text)
+
+
+def test_prices_are_exact_and_an_edit_touches_only_the_sections_that_it_has(tmp_path):
+    (file := tmp_path / "lab.yaml").write_text(
+        "Statements:\n  Time zone: Asia/Kolkata\n  currency:\n"
+        "  prices:\n    a: 0.1\n    b: 2,5\n    c: 1 200.000125\n    d: 0\n"
+    )
+    prices = {"a": "0.10", "b": "2.50", "c": "1200.000125", "d": "0.00"}
+    terms = {"time_zone": "Asia/Kolkata", "currency": "", "prices": prices}
+    assert read_lab_edit(file).settings == terms
+    write_lab(copy := tmp_path / "copy.yaml", read_lab(file))
+    assert read_lab(copy).settings == Settings(**terms)
+    file.write_text("scheduling: {slice: 1h}")
+    assert read_lab_edit(file).settings.keys().isdisjoint(terms)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("prices: {a: $2.50}", "Write the number alone"),
+        ("prices: {a: nan}", "is not a price"),
+        ("prices: {a: -1}", "a price is from 0"),
+        ("prices: {a: 0.0000001}", "six decimals"),
+        ("prices: {a: '1,250'}", "could mean 1250 or 1.250"),
+        ("prices: {a: 2,50}", "write 2.50"),
+        ("time_zone: Berlin", "is not a time zone"),
+    ],
+)
+def test_a_bad_term_of_statements_is_refused_with_its_line(tmp_path, line, message):
+    (file := tmp_path / "lab.yaml").write_text(f"statements:\n  {line}")
+    with pytest.raises(InvalidInput, match=f"line 2: .*{message}"):
+        read_lab(file)

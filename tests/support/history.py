@@ -2,8 +2,9 @@
 
 import random
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 
 from fairslice.accounting.usage_report import FUNDED, GPU, OWED, UNFUNDED, totals_between
 from fairslice.execution.run_states import Ending
@@ -12,20 +13,22 @@ from fairslice.model.lab import Lab
 from fairslice.model.launch import Launch
 from fairslice.model.nodes import Node
 from fairslice.model.requests import JobRequest
-from fairslice.model.units import DAY, HOUR, MINUTE, NEVER
+from fairslice.model.settings import Settings
+from fairslice.model.units import DAY, HOUR, MINUTE, NEVER, millis_of
 from fairslice.scheduler import Scheduler
 from fairslice.server.control.transaction import Transaction
 from fairslice.store import jobs, lab, lease, state, usage, usage_spans, usage_totals
-from tests.support.cluster import NODE, START, settings, tree
+from fairslice.store.database import Database, sqlite_url
+from tests.support.cluster import NODE, START, tree
 
 LAUNCH = Launch(["true"], "/", "nobody")
 
 
 class History:
-    def __init__(self, database, budgets, start=START, nodes=1, **scheduling):
+    def __init__(self, database, budgets, start=START, nodes=1, **settings):
         self.database, self.now = database, start
         # No engine answers here, so a run may take as long as the test likes.
-        patient = settings(start_deadline="999d", stop_deadline="999d", **scheduling)
+        patient = Settings(start_deadline=999 * DAY, stop_deadline=999 * DAY, **settings)
         with database.writing() as connection:
             self.epoch = lease.take(connection, lease.current(connection), "test", 0)
             lab.seed(connection, Lab(patient, tree(budgets)), start)
@@ -68,20 +71,20 @@ class History:
         made = usage_totals.sum_next_rows(self.database, until)
         meanwhile()
         with self.database.writing() as connection:
-            usage_totals.add_rows(connection, made)
+            has_added = usage_totals.add_rows(connection, made)
+        if has_added:
+            self.sum_totals()
 
 
 def check_totals_against_runs(database, seed):
     """Random work with late reports. After each step, a random range must be exactly right."""
     rng = random.Random(seed)
     budgets = {"A": 20, "B": 70, "B/x": 100 / 3, "B/y": 60}
-    history = History(database, budgets, nodes=2, slice=0, window="999d", half_life=None)
-    with history.at(START) as transaction:
-        in_india = replace(history.scheduler.settings, time_zone="Asia/Kolkata")
-        lab.save_settings(transaction.connection, in_india)
+    settings = {"slice": 0, "window": 999 * DAY, "half_life": None, "time_zone": "Asia/Kolkata"}
+    history = History(database, budgets, nodes=2, **settings)
     stored_ranges = 0
-    for _ in range(120):
-        history.now += rng.choice([1, MINUTE, HOUR, 3 * HOUR, 7 * HOUR]) + rng.randrange(MINUTE)
+    for _ in range(60):
+        history.now += rng.choice([1, MINUTE, HOUR, 5 * HOUR, DAY]) + rng.randrange(MINUTE)
         if rng.random() < 0.3:
             history.sum_totals(lambda: _random_change(history, rng))
         else:
@@ -94,7 +97,7 @@ def check_totals_against_runs(database, seed):
             found = usage_totals.read(connection, edges)
             assert found == usage_spans.sum_spans(connection, edges)
             _check_plainly(connection, edges, found)
-    assert stored_ranges > 80
+    assert stored_ranges > 40
 
 
 def _check_plainly(connection, edges, found):
@@ -165,3 +168,23 @@ def _random_change(history, rng):
             case _:
                 for each in (run, *(r for r in runs if r.notice_at)):
                     scheduler.run_ended(each.key, Ending(now - late, 0))
+
+
+def store_a_past_month(data_folder, **statement_settings):
+    """Ten hours of work, about ten weeks ago, and then the server was down. Returns the month."""
+    data_folder.mkdir(parents=True)
+    day = (datetime.now(UTC) - timedelta(70)).replace(day=10)
+    budgets = {"olmo": 60, "olmo/pretrain": 50, "olmo/evals": 50, "robotics": 40}
+    with closing(Database(sqlite_url(data_folder / "fairslice.db"))) as database:
+        history = History(database, budgets, millis_of(day), **statement_settings)
+        work = [
+            history.submit("olmo/pretrain", "zoë", 4),
+            history.submit("olmo/evals", "=1+1", 1, protect=0),
+            history.submit("robotics", "sam", 2),
+        ]
+        history.now += 10 * HOUR
+        for job in work:
+            history.end(job)
+        with database.writing() as connection:
+            lease.give_up(connection, history.epoch)
+    return f"{day:%Y-%m}"

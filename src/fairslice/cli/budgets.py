@@ -1,28 +1,20 @@
-"""`fairslice budgets` and `usage`: the budget tree, edits to it, and where GPU time went."""
+"""`fairslice budgets`: the budget tree, and edits to it."""
 
-import os
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from datetime import datetime, time, timedelta
 from pathlib import Path
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import click
 
-from fairslice.cli.options import PAST_TIME, combined, parsed_by
+from fairslice.cli.options import combined
 from fairslice.cli.output import PATH_TYPE, emit, json_option, note
 from fairslice.client import BudgetSpec, Client, InvalidInput, LabView
-from fairslice.formats.dates import start_of
 from fairslice.formats.values import parse_count, parse_flag, parse_percent
 from fairslice.model.errors import suggest
-from fairslice.model.units import SECOND, millis_of, parse_duration, parse_positive_duration
+from fairslice.model.units import SECOND, parse_duration, parse_positive_duration
 from fairslice.reports import budgets as reports
-
-_GROUPS = ("budget", "person", "pool")
-_PERIODS = ("day", "week", "month")
 
 
 @click.group(invoke_without_command=True)
@@ -86,9 +78,8 @@ def apply(file: Path, **flags: Any) -> None:
     from fairslice.formats.lab_file import read_lab_edit
 
     edit = read_lab_edit(file)
-    settings = edit.settings and edit.settings.in_seconds()
     change = {"budgets": edit.budgets, "under": edit.under, "version": edit.version}
-    _edit(Client(), change | {"settings": settings, "targets": edit.targets}, **flags)
+    _edit(Client(), change | {"settings": edit.settings, "targets": edit.targets}, **flags)
 
 
 def _rewrite(change: Callable[[LabView], list[BudgetSpec]], flags: dict[str, Any]) -> None:
@@ -255,85 +246,3 @@ def close(path: str, **flags: Any) -> None:
         return [spec for spec in lab.budgets if not _is_within(spec, top.path)]
 
     _rewrite(change, flags)
-
-
-def _end_time(text: str) -> datetime:
-    from fairslice.formats.dates import parse_time_argument
-
-    moment = parse_time_argument(text, datetime.now(), ahead=False)
-    if moment.time() != time() or re.search(r":|\dT\d", text):
-        return moment
-    return datetime.combine(moment.date() + timedelta(1), time()).astimezone()
-
-
-@click.command()
-@click.option(
-    "--by",
-    multiple=True,
-    metavar="GROUPS",
-    help="Group the rows by any of budget, person and pool, and by one of day, week and month, "
-    "with commas between. [default: budget]",
-)
-@click.option(
-    "--since",
-    callback=PAST_TIME,
-    metavar="TIME",
-    help="The start: a date, or 30d for that long ago. [default: one ranking window ago, rounded"
-    " down to a whole period]",
-)
-@click.option(
-    "--until",
-    callback=parsed_by(_end_time),
-    metavar="TIME",
-    help="The end. A date includes that day. [default: now]",
-)
-@click.option("--budget", metavar="PATH", help="Only this budget and those below it.")
-@click.option("--person", metavar="NAME", help="Only this person's jobs.")
-@click.option("--pool", metavar="NAME", help="Only in this pool.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
-@json_option
-def usage(
-    by: tuple[str, ...],
-    since: datetime | None,
-    until: datetime | None,
-    as_csv: bool,
-    as_json: bool,
-    **filters: Any,
-) -> None:
-    """Show GPU-hours owed, received, idle and lost to restarts."""
-    words = [word.strip().lower() for each in by for word in each.split(",") if word.strip()]
-    for word in set(words).difference(_GROUPS, _PERIODS):
-        raise InvalidInput(f"--by: '{word}' is not a group. {suggest(word, _GROUPS + _PERIODS)}")
-    periods: list[Any] = [word for word in _PERIODS if word in words]
-    if len(periods) > 1:
-        raise InvalidInput("--by: choose one of day, week and month.")
-    groups: list[Any] = [word for word in _GROUPS if word in words] or ["budget"]
-    client, now, period = Client(), datetime.now().astimezone(), next(iter(periods), None)
-    until = min(until or now, now)
-    if since is None:
-        start = millis_of(until - timedelta(seconds=client.settings()["window"]))
-        start = start_of(start, period, _local_zone()) if period else start
-        since = datetime.fromtimestamp(start / SECOND).astimezone()
-    rows = client.usage(
-        since=since, until=until, by=groups, period=period, time_zone=_local_zone(), **filters
-    )
-    columns = ["period"] * len(periods) + [
-        word for word in ("pool", "budget", "person") if word in groups
-    ]
-    emit(
-        rows,
-        as_json,
-        lambda: (
-            reports.usage_csv(rows, columns)
-            if as_csv
-            else reports.usage_table(rows, columns, since, until)
-        ),
-    )
-
-
-def _local_zone() -> str:
-    name = os.environ.get("TZ", "").lstrip(":") or os.path.realpath("/etc/localtime")
-    try:
-        return ZoneInfo(name.rpartition("zoneinfo/")[2]).key
-    except (KeyError, ValueError, OSError):
-        return "UTC"

@@ -26,6 +26,7 @@ from fairslice.model.views import (
     GrantPreview,
     GrantView,
     LabView,
+    MonthView,
     NodeView,
     PersonView,
     RepairCounts,
@@ -33,6 +34,7 @@ from fairslice.model.views import (
     RequestView,
     RestoreView,
     ShadowView,
+    StatementView,
     StrangerView,
     TokenInfo,
     TokenView,
@@ -55,7 +57,7 @@ class Client(ServiceClient):
         return self._http.get(list[BudgetView], "/budgets", pool=pool)
 
     def settings(self) -> dict[str, Any]:
-        """The `scheduling` settings in force, with durations in seconds."""
+        """The `scheduling` and `statements` settings in force, with durations in seconds."""
         return self._http.get(Fields, "/settings")
 
     def lab(self, under: str | None = None) -> LabView:
@@ -174,6 +176,23 @@ class Client(ServiceClient):
         when = {"since": since, "until": until, "period": period, "time_zone": time_zone}
         query = {**when, "by": by, "budget": budget, "person": person, "pool": pool}
         return self._http.call(list[UsageView], "GET", "/usage", query, min_timeout=_REPORT_SECONDS)
+
+    def months(self) -> list[MonthView]:
+        """Those that have a statement, newest first."""
+        return self._http.get(list[MonthView], "/statements")
+
+    def statement(
+        self,
+        month: str = "this",
+        *,
+        budget: str | None = None,
+        person: str | None = None,
+        pool: str | None = None,
+    ) -> StatementView:
+        """The month is written '2027-03', 'this' or 'last'."""
+        path = f"/statements/{quote(month.replace('/', '-'), safe='')}"
+        query = {"budget": budget, "person": person, "pool": pool}
+        return self._http.call(StatementView, "GET", path, query, min_timeout=_REPORT_SECONDS)
 
     # Services, the plan and forecasts
 

@@ -10,7 +10,12 @@ from typing import Any, TypeVar
 import yaml
 
 from fairslice.formats.files import create_text
-from fairslice.formats.settings import duration_text, read_settings, settings_section
+from fairslice.formats.settings import (
+    duration_text,
+    read_settings,
+    read_statement_settings,
+    settings_sections,
+)
 from fairslice.formats.targets import check_targets, read_targets, section_of
 from fairslice.formats.values import (
     parse_count,
@@ -29,7 +34,7 @@ from fairslice.model.grants import Grant
 from fairslice.model.lab import Lab, pool_nodes
 from fairslice.model.nodes import Node
 from fairslice.model.resources import Resources
-from fairslice.model.settings import Settings
+from fairslice.model.settings import SCHEDULING_SETTINGS, STATEMENT_SETTINGS, Settings
 from fairslice.model.shares import effective_shares
 from fairslice.model.units import (
     HOUR,
@@ -42,7 +47,8 @@ MAX_NODES = 100_000
 T = TypeVar("T")
 
 
-_SECTIONS = ("pools", "scheduling", "simulation", "budgets", "targets", "version", "under")
+_SETTINGS_OF_SECTION = {"scheduling": SCHEDULING_SETTINGS, "statements": STATEMENT_SETTINGS}
+_SECTIONS = ("pools", *_SETTINGS_OF_SECTION, "simulation", "budgets", "targets", "version", "under")
 _BUDGET_KEYS = (
     *("share", "pool_shares", "budgets", "managers", "members"),
     *("max_gpus", "max_min_runtime", "max_runtime", "default_resumable", "shared_priority", "was"),
@@ -58,7 +64,8 @@ class LabFileEdit:
     """What a lab file asks of a live server. What is None stays as it is."""
 
     budgets: list[BudgetSpec] | None
-    settings: Settings | None
+    settings: dict[str, Any] | None
+    """All those of the sections that it has, with durations in seconds."""
     under: str | None
     version: int | None
     targets: dict[str, Any] | None
@@ -69,8 +76,7 @@ def read_lab(path: Path) -> Lab:
     sections, lab = _sections(path), Lab()
     if "under" in sections:
         raise sections["under"].error("this is a part of a lab, for 'fairslice budgets apply'.")
-    if "scheduling" in sections:
-        lab = replace(lab, settings=read_settings(sections["scheduling"]))
+    lab = replace(lab, settings=_settings(sections))
     if "pools" in sections:
         lab = replace(lab, nodes=_nodes(sections["pools"]))
     if "budgets" in sections and sections["budgets"].entries():
@@ -88,13 +94,14 @@ def read_lab(path: Path) -> Lab:
 
 def read_lab_edit(path: Path) -> LabFileEdit:
     sections, specs = _sections(path), None
-    for name in ("budgets", "scheduling"):
+    for name in ("budgets", *_SETTINGS_OF_SECTION):
         # A bare heading, as when the lines below it are commented out, resets nothing.
         if name in sections and sections[name].is_empty:
             del sections[name]
-    if not sections.keys() & {"budgets", "scheduling", "targets"}:
+    if not sections.keys() & {"budgets", *_SETTINGS_OF_SECTION, "targets"}:
         raise InvalidInput(
-            f"{path} has no 'budgets', 'scheduling' or 'targets', so nothing to apply."
+            f"{path} has no 'budgets', 'scheduling', 'statements' or 'targets', so nothing to "
+            "apply."
         )
     under = sections["under"].parsed(lambda text: text.strip("/")) if "under" in sections else None
     if "budgets" in sections:
@@ -103,13 +110,22 @@ def read_lab_edit(path: Path) -> LabFileEdit:
             replace(spec, path=f"{under}/{spec.path}" if under else spec.path, was=origins[b.id])
             for b, spec in zip(tree, specs_of(tree), strict=True)
         ]
+    names = [name for key in sections for name in _SETTINGS_OF_SECTION.get(key, ())]
+    settings = _settings(sections).in_seconds()
     return LabFileEdit(
         specs,
-        read_settings(sections["scheduling"]) if "scheduling" in sections else None,
+        {name: settings[name] for name in names} or None,
         under or None,
         sections["version"].parsed(_version) if "version" in sections else None,
         _targets_edit(sections["targets"]) if "targets" in sections else None,
     )
+
+
+def _settings(sections: dict[str, Value]) -> Settings:
+    settings = read_settings(sections["scheduling"]) if "scheduling" in sections else Settings()
+    if "statements" in sections:
+        settings = read_statement_settings(sections["statements"], settings)
+    return settings
 
 
 def _targets_edit(section: Value) -> dict[str, Any]:
@@ -216,7 +232,7 @@ def write_lab(path: Path, lab: Lab) -> None:
     sizes = Counter((node.pool, node.capacity.gpus) for node in lab.nodes)
     document = {
         "pools": {pool: {"nodes": n, "gpus_per_node": gpus} for (pool, gpus), n in sizes.items()},
-        "scheduling": settings_section(lab.settings),
+        **settings_sections(lab.settings),
         "simulation": _simulation_section(lab),
         "budgets": _budgets(specs_of(lab.budgets), ""),
     }
@@ -236,7 +252,7 @@ def editable_text(view: LabView) -> str:
     if view.under:
         document["under"] = view.under
     else:
-        document["scheduling"] = settings_section(Settings.from_seconds(view.settings))
+        document |= settings_sections(Settings.from_seconds(view.settings))
     document["budgets"] = _budgets(view.budgets, view.under or "")
     return _dump(document | ({"targets": view.targets} if view.targets else {}))
 

@@ -1,9 +1,11 @@
-"""The `scheduling` settings as people write them, in a lab file or in an edit."""
+"""The `scheduling` and `statements` settings as people write them, in a lab file or in an edit."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from decimal import Decimal, InvalidOperation
 from typing import Any
 
+from fairslice.formats.dates import parse_zone
 from fairslice.formats.values import (
     parse_count,
     parse_duration_value,
@@ -12,10 +14,16 @@ from fairslice.formats.values import (
     parse_number,
     parse_percent,
     parse_positive_duration_value,
+    plain_number,
 )
 from fairslice.formats.yaml_document import Value
 from fairslice.model.errors import InvalidInput, suggest
-from fairslice.model.settings import DURATION_SETTINGS, Settings
+from fairslice.model.settings import (
+    DURATION_SETTINGS,
+    SCHEDULING_SETTINGS,
+    STATEMENT_SETTINGS,
+    Settings,
+)
 from fairslice.model.units import (
     SECOND,
     Millis,
@@ -24,7 +32,9 @@ from fairslice.model.units import (
     parse_memory,
 )
 
-_BY_POOL = ("express_reserve", "pool_weights", "gpu_memory")
+_BY_POOL = ("express_reserve", "pool_weights", "gpu_memory", "prices")
+_MAX_PRICE = 1_000_000
+_MAX_CURRENCY_LENGTH = 16
 
 
 def _duration_or_none(text: str) -> Millis | None:
@@ -51,6 +61,28 @@ def _penalty(text: str) -> float:
     if not 0 <= (penalty := parse_number(text)) <= 1000:
         raise InvalidInput("it must be from 0 to 1000. 5 to 10 is usual.")
     return penalty
+
+
+def _price(text: str) -> str:
+    """With two decimals at least, so that 2.5 and 2.50 are the same setting."""
+    if not text:
+        raise InvalidInput("it has no price. Inside braces, write 2.50 and not 2,50.")
+    try:
+        price = Decimal(plain_number(text))
+        if 0 <= price <= _MAX_PRICE and price == round(price, 6):
+            return f"{price:z.6f}"[:-4] + f"{price:.6f}"[-4:].rstrip("0")
+    except InvalidOperation:
+        raise InvalidInput(
+            f"'{text}' is not a price. Write the number alone, such as 2.50, and name the "
+            "currency under 'currency'."
+        ) from None
+    raise InvalidInput(f"a price is from 0 to {_MAX_PRICE:,}, with at most six decimals.")
+
+
+def _currency(text: str) -> str:
+    if len(text) > _MAX_CURRENCY_LENGTH:
+        raise InvalidInput("write a short name, such as EUR, $ or credits.")
+    return text and parse_name(text)
 
 
 _SETTING_PARSERS: dict[str, Callable[[str], Any]] = {
@@ -81,11 +113,13 @@ _SETTING_PARSERS: dict[str, Callable[[str], Any]] = {
     "plan_horizon": parse_positive_duration_value,
     "max_block_runtime": parse_positive_duration_value,
     "shortfall_penalty": _penalty,
+    "time_zone": lambda text: parse_zone(text).key,
+    "currency": _currency,
+    "prices": _price,
 }
 
 
-def read_settings(section: Value) -> Settings:
-    fields = section.fields(_SETTING_PARSERS)
+def _read(fields: Mapping[str, Value]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in fields.items():
         if key in _BY_POOL:
@@ -93,6 +127,16 @@ def read_settings(section: Value) -> Settings:
             values[key] = {pool: each.parsed(parse) for pool, each in value.entries().items()}
         else:
             values[key] = value.parsed(_SETTING_PARSERS[key])
+    return values
+
+
+def read_statement_settings(section: Value, settings: Settings) -> Settings:
+    fields = section.fields(STATEMENT_SETTINGS)
+    return replace(settings, **_read({k: each for k, each in fields.items() if not each.is_empty}))
+
+
+def read_settings(section: Value) -> Settings:
+    values = _read(fields := section.fields(SCHEDULING_SETTINGS))
     try:
         return _consistent(Settings(), values)
     except InvalidInput as error:
@@ -136,9 +180,17 @@ def _consistent(base: Settings, values: dict[str, Any]) -> Settings:
 _ALWAYS_SHOWN = ("window", "max_min_runtime", "max_runtime", "grace")
 
 
-def settings_section(settings: Settings) -> dict[str, Any]:
+def settings_sections(settings: Settings) -> dict[str, dict[str, Any]]:
+    sections = {
+        "scheduling": _section(settings, SCHEDULING_SETTINGS),
+        "statements": _section(settings, STATEMENT_SETTINGS),
+    }
+    return {name: section for name, section in sections.items() if section}
+
+
+def _section(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
     section = {}
-    for name in Settings.__slots__:
+    for name in names:
         value = getattr(settings, name)
         if name in _ALWAYS_SHOWN or value != getattr(Settings(), name):
             section[name] = duration_text(value) if name in DURATION_SETTINGS else value

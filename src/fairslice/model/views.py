@@ -221,6 +221,53 @@ class UsageView:
 
 
 @dataclass(frozen=True, slots=True)
+class MonthView:
+    month: str
+    closed: bool
+
+
+@dataclass(frozen=True, slots=True)
+class StatementLine:
+    """GPU-hours as in a UsageView. Money is an exact decimal, or None where there is no price.
+
+    A label is None where the line sums over it. The budget '' stands for jobs that had none.
+    """
+
+    owed: float
+    received: float
+    funded: float
+    unfunded: float
+    idle: float
+    lost_to_restarts: float
+    cost: str | None
+    price: str | None = None
+    budget: str | None = None
+    person: str | None = None
+    pool: str | None = None
+    corrects: str | None = None
+    """A closed month, of which this was reported late."""
+
+
+@dataclass(frozen=True, slots=True)
+class StatementView:
+    """Each of `people`, `pools` and `lines` adds up to `total`."""
+
+    month: str
+    since: str
+    until: str
+    time_zone: str
+    closed: bool
+    currency: str
+    total: StatementLine
+    budgets: list[StatementLine]
+    """Each comes before its children, and includes them."""
+    people: list[StatementLine]
+    pools: list[StatementLine]
+    lines: list[StatementLine]
+    """One for each budget, person and pool."""
+
+
+@dataclass(frozen=True, slots=True)
 class EventView:
     id: int
     at: str

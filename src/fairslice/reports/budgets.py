@@ -20,7 +20,19 @@ from fairslice.model.views import (
 )
 from fairslice.reports.terminal import duration, local_time, table
 
-_FIGURES = ("owed", "received", "funded", "unfunded", "idle", "lost_to_restarts")
+FIGURES = {
+    "Owed": "owed",
+    "Received": "received",
+    "Funded": "funded",
+    "Unfunded": "unfunded",
+    "Idle": "idle",
+    "Lost": "lost_to_restarts",
+}
+"""The heading and the field of each figure of usage."""
+WHAT_FIGURES_MEAN = (
+    "Owed is the lesser of share and demand at each moment.",
+    "Received is funded plus unfunded, and includes what sat idle or was lost to stops.",
+)
 
 
 def budgets_tree(budgets: Sequence[BudgetView]) -> str:
@@ -175,9 +187,9 @@ def usage_csv(rows: Sequence[UsageView], groups: Sequence[str]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     span = ("since", "until", "partial") if "period" in groups else ()
-    writer.writerow([*groups, *(f"{figure}_gpu_hours" for figure in _FIGURES), *span])
+    writer.writerow([*groups, *(f"{figure}_gpu_hours" for figure in FIGURES.values()), *span])
     for row in rows:
-        figures = (f"{getattr(row, figure):.6f}" for figure in _FIGURES)
+        figures = (f"{getattr(row, figure):.6f}" for figure in FIGURES.values())
         covered = (row.since, row.until, str(row.partial).lower()) if span else ()
         writer.writerow(
             [*(escape_formula(getattr(row, group)) for group in groups), *figures, *covered]
@@ -195,12 +207,12 @@ def usage_table(
     span = f"from {local_time(since.isoformat())} to {local_time(until.isoformat())}"
     if not rows:
         return f"No GPU time was used or asked for {span}."
-    totals = [sum(getattr(row, figure) for row in rows) for figure in _FIGURES]
+    totals = [sum(getattr(row, figure) for row in rows) for figure in FIGURES.values()]
     digits = 1 if max(totals) >= 10 else 3
     lines = [
         (
             *(_label(row, group) for group in groups),
-            *(f"{getattr(row, f):,.{digits}f}" for f in _FIGURES),
+            *(f"{getattr(row, f):,.{digits}f}" for f in FIGURES.values()),
         )
         for row in rows
     ]
@@ -208,9 +220,6 @@ def usage_table(
         lines.append(
             ("total", *[""] * (len(groups) - 1), *(f"{each:,.{digits}f}" for each in totals))
         )
-    header = [*map(str.upper, groups), "OWED", "RECEIVED", "FUNDED", "UNFUNDED", "IDLE", "RESTARTS"]
-    return (
-        f"{table(header, lines, right=header[len(groups) :])}\n\n"
-        f"GPU-hours {span}. Owed is the lesser of share and demand at each moment.\n"
-        "Received is funded plus unfunded, and includes what sat idle or was lost to restarts."
-    )
+    header = [each.upper() for each in (*groups, *FIGURES)]
+    figures = table(header, lines, right=header[len(groups) :])
+    return f"{figures}\n\nGPU-hours {span}. " + "\n".join(WHAT_FIGURES_MEAN)

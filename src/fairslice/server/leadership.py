@@ -24,7 +24,8 @@ from fairslice.server import backups, data_dir, targets
 from fairslice.server.auth.directory import Directory
 from fairslice.server.auth.sessions import Sessions
 from fairslice.server.background import PeriodicTask, WorkerPool
-from fairslice.server.budgets import grants, usage_totals
+from fairslice.server.budgets import grants
+from fairslice.server.budgets.bookkeeping import keep_books
 from fairslice.server.budgets.slurm_accounts import AccountFollower, AccountTree
 from fairslice.server.channels import Delivery
 from fairslice.server.context import Instance, LeaderServices
@@ -179,7 +180,7 @@ def _background_tasks(leader: LeaderServices, health: Health) -> list[PeriodicTa
     timed = [
         controller,
         PeriodicTask("disk", disk.step),
-        PeriodicTask("usage", partial(usage_totals.sum_periodically, leader)),
+        PeriodicTask("bookkeeping", partial(keep_books, leader)),
         PeriodicTask("shells", leader.feature(Shells).step),
         PeriodicTask("retention", partial(delete_expired, options.keep, database, engine, loop)),
     ]

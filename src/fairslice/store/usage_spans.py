@@ -5,9 +5,11 @@ from itertools import chain
 from typing import Any
 
 from sqlalchemy import (
+    BigInteger,
     Column,
     CompoundSelect,
     Connection,
+    Integer,
     Select,
     and_,
     bindparam,
@@ -35,8 +37,8 @@ from fairslice.store.codec import load
 from fairslice.store.schema import LONG, charges, entitlements, jobs, past_demand, runs
 
 _BATCH_SIZE = 500
-_SINCE, _UNTIL = bindparam("start"), bindparam("end")
-_IDS = bindparam("ids", expanding=True)
+_SINCE, _UNTIL = bindparam("start", type_=BigInteger), bindparam("end", type_=BigInteger)
+_IDS = bindparam("ids", type_=Integer, expanding=True)
 _Query = Select[*tuple[Any, ...]]
 
 _CHANGED_AT = (
@@ -125,7 +127,8 @@ def sum_spans(connection: Connection, edges: Sequence[Millis]) -> list[Totals]:
 
 def spans_of_jobs(connection: Connection, job_ids: Collection[int]) -> list[Span]:
     """Their runs and their demand. What is owed follows from the demand of all jobs."""
-    ids, spans, restart_cost = list(job_ids), [], lab.load_restart_cost(connection)
+    ids, restart_cost = list(job_ids), lab.load_restart_cost(connection)
+    spans: list[Span] = []
     for first in range(0, len(ids), _BATCH_SIZE):
         batch = {"ids": ids[first : first + _BATCH_SIZE]}
         spans += _spans_of_runs(connection.execute(_RUNS_OF_JOBS, batch), restart_cost)

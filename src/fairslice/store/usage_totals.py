@@ -1,8 +1,8 @@
 """Stored totals of usage, so that a report need not read the runs of the time that it covers.
 
-A row holds the totals from the last midnight (UTC) up to its own time. There is one for each hour
-and for each of the lab's midnights, without a gap. The rows are only a cache: a late report drops
-those that it outdates, and whatever they do not cover is summed from the runs.
+A row holds the totals from the start of its week (counted from 1970) up to its own time. There is
+one for each hour and for each of the lab's midnights, without a gap. The rows are only a cache: a
+late report drops those that it outdates, and whatever they do not cover is summed from the runs.
 """
 
 import zlib
@@ -24,7 +24,7 @@ from fairslice.accounting.usage_report import (
 from fairslice.formats.dates import periods
 from fairslice.model.decisions import Decisions
 from fairslice.model.jobs import Job
-from fairslice.model.units import DAY, HOUR, MINUTE, WEEK, Millis
+from fairslice.model.units import HOUR, MINUTE, WEEK, Millis
 from fairslice.model.views import UsageView
 from fairslice.store import lab, records
 from fairslice.store.database import Database
@@ -51,19 +51,19 @@ def read(connection: Connection, edges: Sequence[Millis]) -> list[Totals]:
         return sum_spans(connection, edges)
     recent = sum_spans(connection, [max(edge, last) for edge in edges])
     cuts = [min(edge, last) for edge in edges]
-    is_midnight = (rows.c.at % DAY == 0) & rows.c.at.between(cuts[0], last)
+    ends_week = (rows.c.at % WEEK == 0) & rows.c.at.between(cuts[0], last)
     near_cuts = rows.c.at.in_({*cuts, *(cut - cut % HOUR for cut in cuts)})
-    found = connection.execute(select(rows).where(or_(is_midnight, near_cuts)))
+    found = connection.execute(select(rows).where(or_(ends_week, near_cuts)))
     stored = {at: _decode(content) for at, content in found}
 
-    def since_midnight(cut: Millis) -> list[Totals]:
+    def in_its_week(cut: Millis) -> list[Totals]:
         at = cut if cut in stored else cut - cut % HOUR
-        return [stored.get(at, {}) if at % DAY else {}, *sum_spans(connection, [at, cut])]
+        return [stored.get(at, {}) if at % WEEK else {}, *sum_spans(connection, [at, cut])]
 
-    parts, totals = {cut: since_midnight(cut) for cut in set(cuts)}, []
+    parts, totals = {cut: in_its_week(cut) for cut in set(cuts)}, []
     for (since, until), latest in zip(pairwise(cuts), recent, strict=True):
-        days = (stored.get(at, {}) for at in range(since - since % DAY + DAY, until + 1, DAY))
-        totals.append(net_totals([*days, *parts[until], latest], parts[since]))
+        weeks = (stored.get(at, {}) for at in range(since - since % WEEK + WEEK, until + 1, WEEK))
+        totals.append(net_totals([*weeks, *parts[until], latest], parts[since]))
     return totals
 
 
@@ -82,26 +82,30 @@ def begin_summing(connection: Connection, now: Millis) -> Millis:
 
 
 def sum_next_rows(database: Database, until: Millis) -> dict[Millis, bytes]:
-    """A week's at most. It reads all the runs of that time, so it is for a worker process."""
+    """Up to the end of one week. It reads all the runs of that time, so call it in a worker."""
     with database.reading() as connection:
-        since = summed_until(connection) or (first_use(connection) or until) // DAY * DAY
-        if since >= (until := min(until, since - since % HOUR + WEEK)):
+        since = summed_until(connection) or (first_use(connection) or until) // WEEK * WEEK
+        if since >= (until := min(until, since - since % WEEK + WEEK)):
             return {}
         midnights = periods(since, until, "day", lab.load_settings(connection).time_zone)
         edges = sorted({since, *midnights, *range(until, since, -HOUR)})
-        content = connection.scalar(select(rows.c.totals).where(rows.c.at == since))
-        totals, made = _decode(content) if content else {}, {}
-        for (start, end), added in zip(pairwise(edges), sum_spans(connection, edges), strict=True):
-            totals = net_totals([totals, added]) if start % DAY else added
+        latest = select(rows.c.totals).where(rows.c.at == since)
+        totals, made = _decode(connection.execute(latest).scalar_one()) if since % WEEK else {}, {}
+        for end, added in zip(edges[1:], sum_spans(connection, edges), strict=True):
+            totals |= net_totals([added, {who: totals[who] for who in added if who in totals}])
             made[end] = zlib.compress(msgspec.json.encode(list(totals.items())), 1)
     return made
 
 
-def add_rows(connection: Connection, made: Mapping[Millis, bytes]) -> None:
-    """Those that a change has outdated while they were being summed are left out."""
+def add_rows(connection: Connection, made: Mapping[Millis, bytes]) -> bool:
+    """Those that a change has outdated while they were being summed are left out.
+
+    Returns whether any was added.
+    """
     first, last = summed_until(connection), records.read_value(connection, _UNCHANGED_UNTIL)
     if new := [{"at": at, "totals": each} for at, each in made.items() if first < at <= last]:
         connection.execute(insert(rows), new)
+    return bool(new)
 
 
 def outdate(connection: Connection, since: Millis) -> None:

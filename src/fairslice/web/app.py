@@ -17,7 +17,7 @@ from fairslice.model.errors import FairsliceError, InvalidInput, NotFound, Unaut
 from fairslice.server.context import Call, Instance
 from fairslice.server.middleware import RequestMiddleware, call_by, require_leader
 from fairslice.store.people import digest_of
-from fairslice.web import budget_editor, budgets, jobs, nodes, overview, plans, sign_in
+from fairslice.web import budget_editor, budgets, jobs, nodes, overview, plans, sign_in, statements
 from fairslice.web.cache import BackgroundCache
 from fairslice.web.forms import problems_of, status_for
 from fairslice.web.prefix import under_prefix
@@ -28,7 +28,7 @@ def _section_of(path: str) -> str:
     return path.lstrip("/").partition("/")[0]
 
 
-_MODULES = (sign_in, overview, budget_editor, budgets, jobs, nodes, plans)
+_MODULES = (sign_in, overview, budget_editor, budgets, jobs, nodes, plans, statements)
 _ROUTES = [
     route for each in _MODULES for route in each.router.routes if isinstance(route, APIRoute)
 ]

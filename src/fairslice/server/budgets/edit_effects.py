@@ -10,7 +10,7 @@ from fairslice.model.errors import abridge
 from fairslice.model.jobs import Job, JobState
 from fairslice.model.planning import Service
 from fairslice.model.requests import ProtectionRules
-from fairslice.model.settings import DURATION_SETTINGS, Settings
+from fairslice.model.settings import DURATION_SETTINGS, STATEMENT_SETTINGS, Settings
 from fairslice.model.shares import effective_shares
 from fairslice.model.targets import DURATIONS, TargetSettings
 from fairslice.model.units import Millis, counted, exact_duration, format_duration
@@ -65,7 +65,8 @@ def setting_differences(old: Settings, new: Settings) -> list[str]:
     for name in Settings.__slots__:
         if (values := (getattr(old, name), getattr(new, name)))[0] != values[1]:
             shown = map(_length if name in DURATION_SETTINGS else _plain, values)
-            lines.append(f"~ scheduling: {name} {' -> '.join(shown)}")
+            section = "statements" if name in STATEMENT_SETTINGS else "scheduling"
+            lines.append(f"~ {section}: {name} {' -> '.join(shown)}")
     return lines
 
 

@@ -39,7 +39,7 @@ from fairslice.server.control.transaction import Transaction
 from fairslice.server.shares import ShareSnapshot
 from fairslice.server.targets import steer
 from fairslice.server.validation import Body, Id, Label
-from fairslice.store import lab, records, services
+from fairslice.store import lab, records, services, statements
 from fairslice.store.lab import load_targets, save_targets
 
 router = APIRouter(tags=["budgets"])
@@ -91,7 +91,7 @@ class LabEdit(Body):
 
 @router.get("/settings")
 def get_settings(server: Server) -> dict[str, Any]:
-    """The lab file's `scheduling` section, with durations in seconds."""
+    """The lab file's `scheduling` and `statements` sections, with durations in seconds."""
     return server.loop.settings.in_seconds()
 
 
@@ -129,7 +129,7 @@ def apply(transaction: Transaction, edit: LabEdit, person: Person) -> EditView:
     new = old if edit.budgets is None else edited(old, specs, edit.under)
     settings = changed_settings(scheduler.settings, edit.settings)
     if settings != scheduler.settings:
-        access.require_admin(person, "change the scheduling settings")
+        access.require_admin(person, "change the scheduling settings or the prices")
     access.require_rights_to_edit(person, old, new, settings)
     check(new)
     snapshot = ShareSnapshot.of(scheduler)
@@ -184,6 +184,7 @@ def _store(
     transaction: Transaction, new: BudgetTree, settings: Settings, targets: TargetSettings | None
 ) -> None:
     scheduler = transaction.scheduler
+    statements.fix_ended_months(transaction.connection, transaction.now)
     grants.count_spending(transaction)
     for grant in scheduler.grants:
         if new[grant.budget_id].closed:
@@ -215,6 +216,7 @@ def pools_named(tree: BudgetTree, settings: Settings) -> set[str]:
         *settings.express_reserve,
         *settings.pool_weights,
         *settings.gpu_memory,
+        *settings.prices,
         *(pool for budget in tree for pool in budget.pool_shares),
     }
 
