@@ -1,8 +1,11 @@
-"""A fault in one request, event or command harms no other. The engine is the real local one."""
+"""Reads do not wait for the loop, and a fault in one request, event or command harms no other.
+
+The engine is the real local one.
+"""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 
 import pytest
@@ -10,13 +13,14 @@ import pytest
 from fairslice.engines.local.engine import LocalEngine
 from fairslice.engines.local.gpus import VirtualGpus
 from fairslice.execution.unix_users import own_user_name
-from fairslice.model.errors import FairsliceError
+from fairslice.model.errors import FairsliceError, Unavailable
 from fairslice.model.jobs import Job
 from fairslice.model.lab import Lab
 from fairslice.model.launch import Launch
 from fairslice.model.nodes import Node
 from fairslice.model.requests import JobRequest
 from fairslice.model.resources import Resources
+from fairslice.scheduler.follower import Follower
 from fairslice.server.control.loop import ControlLoop
 from fairslice.store import jobs, lab, lease, records
 from fairslice.store.database import Database, sqlite_url
@@ -53,6 +57,10 @@ class Rig:
         transaction.new_jobs.add([jobs.StoredJob(job, name, launch)], None, "")
         return job.id
 
+    def submit_held(self, transaction):
+        transaction.scheduler.set_held(job_id := self.submit(transaction), True)
+        return job_id
+
     def ended(self, job_id):
         def look():
             with self.database.reading() as connection:
@@ -61,15 +69,23 @@ class Rig:
 
         return eventually(look, 10)
 
+    @contextmanager
+    def held(self, first=lambda _: None):
+        """The loop stays inside a transaction, after making the change `first`."""
+        is_held, go = threading.Event(), threading.Event()
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self.loop.change, lambda each: (first(each), is_held.set(), go.wait()))
+            is_held.wait()
+            try:
+                yield
+            finally:
+                go.set()
+
     def in_one_transaction(self, changes):
         """The outcome or the error of each."""
-        is_held, go = threading.Event(), threading.Event()
-        with ThreadPoolExecutor(len(changes) + 1) as pool:
-            pool.submit(self.loop.ask, lambda _: is_held.set() or go.wait())
-            is_held.wait()
+        with ThreadPoolExecutor(len(changes)) as pool, self.held():
             futures = [pool.submit(self.loop.change, change) for change in changes]
             eventually(lambda: self.loop._inbox.qsize() >= len(changes))
-            go.set()
         return [future.exception() or future.result() for future in futures]
 
 
@@ -77,6 +93,34 @@ class Rig:
 def rig(tmp_path):
     with closing(Rig(tmp_path)) as running:
         yield running
+
+
+def reason_codes(scheduler):
+    return {job_id: reason.code for job_id, reason in scheduler.reasons(scheduler.jobs).items()}
+
+
+def test_reads_see_every_commit_and_do_not_wait_for_the_next(rig):
+    for count in range(1, 21):
+        rig.loop.change(rig.submit_held)
+        assert len(rig.loop.read(reason_codes)) == count
+    with rig.held(lambda transaction: transaction.scheduler.cancel(1)):
+        assert rig.loop.read(reason_codes) == dict.fromkeys(range(1, 21), "held")
+    assert list(rig.loop.read(reason_codes)) == list(range(2, 21))
+
+
+def test_a_slow_read_does_not_hold_up_the_loop(rig):
+    assert rig.loop.read(lambda seen: (rig.loop.change(rig.submit_held), len(seen.jobs))) == (1, 0)
+    assert rig.loop.read(reason_codes) == {1: "held"}
+
+
+def test_a_published_state_that_is_out_of_step_is_built_again(rig, monkeypatch):
+    rig.loop.change(rig.submit_held)
+    with monkeypatch.context() as patch:
+        patch.setattr(Follower, "follow", lambda *_: 1 / 0)
+        with pytest.raises(Unavailable):
+            rig.loop.read(reason_codes)
+    rig.loop.change(rig.submit_held)
+    assert rig.loop.read(reason_codes) == {1: "held", 2: "held"}
 
 
 def test_a_request_that_fails_does_so_alone_and_leaves_nothing_behind(rig):
@@ -96,7 +140,7 @@ def test_a_request_that_fails_does_so_alone_and_leaves_nothing_behind(rig):
         assert isinstance(error, FairsliceError)
         assert "database" not in str(error)
     assert [rig.ended(job_id).job.state for job_id in (1, 2, 3)] == ["succeeded"] * 3
-    assert rig.loop.ask(lambda scheduler: len(scheduler.jobs)) == 0
+    assert rig.loop.read(lambda scheduler: len(scheduler.jobs)) == 0
     assert (
         rig.loop.change(lambda transaction: records.read_value(transaction.connection, "half"))
         is None
@@ -114,7 +158,7 @@ def test_an_event_that_cannot_be_stored_is_left_out_however_often_it_comes(rig, 
     monkeypatch.setattr(rig.engine, "observe", with_both)
     rig.loop.emit([bad, good])
     assert rig.ended(rig.loop.change(rig.submit)).job.state == "succeeded"
-    assert rig.loop.ask(lambda scheduler: scheduler.node("good")) == good
+    assert rig.loop.read(lambda scheduler: scheduler.node("good")) == good
 
 
 def test_a_run_that_cannot_be_launched_fails_and_later_commands_go_out(rig, monkeypatch):

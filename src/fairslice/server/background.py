@@ -5,7 +5,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from functools import cache
 from typing import Any, TypeVar
@@ -18,8 +18,6 @@ from fairslice.store.database import Database
 _RETRY_SECONDS = 2.0
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-_WORKERS = 2
-_MAX_WAITING = 12
 
 
 class PeriodicTask:
@@ -59,23 +57,28 @@ class PeriodicTask:
 class WorkerPool:
     """Its processes start when they are first needed, and give way to the server for the CPU."""
 
-    def __init__(self, url: URL) -> None:
-        self._url = url
-        self._slots = threading.Semaphore(_MAX_WAITING)
+    def __init__(self, url: URL, work: str, processes: int, max_calls: int) -> None:
+        """`max_calls` may be under way or waiting. `work` names them in a refusal."""
+        self._url, self._work, self._processes = url, work, processes
+        self._slots = threading.Semaphore(max_calls)
         self._lock = threading.Lock()
         self._pool: ProcessPoolExecutor | None = None
 
     def run(self, work: Callable[..., T], *arguments: Any) -> T:
         """`work` is given a Database before the arguments."""
+        return self.run_each(work, [arguments])[0]
+
+    def run_each(self, work: Callable[..., T], calls: Iterable[tuple[Any, ...]]) -> list[T]:
+        """Like `run`, side by side for each tuple of arguments."""
         if not self._slots.acquire(blocking=False):
-            raise TooBusy("The server has too many estimates and reports to make. Try again soon.")
+            raise TooBusy(f"The server has too many {self._work} to make. Try again soon.")
         try:
             with self._lock:
                 self._pool = self._pool or ProcessPoolExecutor(
-                    _WORKERS, multiprocessing.get_context("spawn"), _start_worker
+                    self._processes, multiprocessing.get_context("spawn"), _start_worker
                 )
-                answer = self._pool.submit(_work, self._url, work, arguments)
-            return answer.result()
+                answers = [self._pool.submit(_work, self._url, work, each) for each in calls]
+            return [answer.result() for answer in answers]
         except BrokenExecutor:
             self.close()
             raise Unavailable("The server's worker process died. Try again.") from None
@@ -85,10 +88,26 @@ class WorkerPool:
     def close(self) -> None:
         with self._lock:
             if self._pool:
-                for worker in multiprocessing.active_children():
+                # Before Python 3.14, no public call ends a worker that is busy.
+                for worker in list(self._pool._processes.values()):
                     worker.kill()
                 self._pool.shutdown(wait=False)
             self._pool = None
+
+
+class Workers:
+    """Each kind of slow work has its own processes, so that none waits for another kind."""
+
+    def __init__(self, url: URL) -> None:
+        self.estimates = WorkerPool(url, "estimates", processes=2, max_calls=10)
+        self.reports = WorkerPool(url, "reports", processes=2, max_calls=8)
+        self.replays = WorkerPool(url, "replays", processes=2, max_calls=6)
+        self.backups = WorkerPool(url, "backups", processes=1, max_calls=2)
+        self.plans = WorkerPool(url, "plans", processes=1, max_calls=1)
+
+    def close(self) -> None:
+        for pool in (self.estimates, self.reports, self.replays, self.backups, self.plans):
+            pool.close()
 
 
 def _start_worker() -> None:

@@ -60,7 +60,7 @@ def back_up(server: Server, caller: Caller) -> BackupView:
     if not _backing_up.acquire(blocking=False):
         raise Conflict("A backup is being made already.")
     try:
-        server.workers.run(copy_database, file)
+        server.workers.backups.run(copy_database, file)
     finally:
         _backing_up.release()
     return BackupView(str(file), file.stat().st_size)

@@ -78,7 +78,7 @@ class Delivery:
         return _POLL_SECONDS
 
     def _deliver(self, channel: str, person: str, theirs: Sequence[Message]) -> None:
-        self._loop.ask(lambda _: None)  # A server that no longer leads sends nothing.
+        self._loop.read(lambda _: None)  # A server that no longer leads sends nothing.
         fresh = [each.text for each in theirs if each.at > wall_clock() - DAY]
         link = self._public_url and f"{self._public_url}/jobs?{urlencode({'owner': person})}"
         if fresh and not _send(self.channels[channel].url_for(person), fresh, link):

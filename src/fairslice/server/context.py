@@ -16,7 +16,7 @@ from fairslice.model.errors import (
 from fairslice.model.people import Person
 from fairslice.model.views import Page
 from fairslice.server.auth.sessions import Credential, Sessions
-from fairslice.server.background import WorkerPool
+from fairslice.server.background import Workers
 from fairslice.server.control.election import Election
 from fairslice.server.control.loop import ControlLoop
 from fairslice.server.options import ServeOptions
@@ -38,7 +38,7 @@ class LeaderServices:
     database: Database
     engine: Engine
     loop: ControlLoop
-    workers: WorkerPool
+    workers: Workers
     home: Path
     sessions: Sessions
     restart_leadership: Callable[[], None]

@@ -184,7 +184,7 @@ class DiskMonitor:
 
     def _release_spare_space(self) -> None:
         """A job that is still writing takes whatever is given, so the waits grow."""
-        if (stopping := self._loop.ask(_stopping_jobs)) - self._stopping:
+        if (stopping := self._loop.read(_stopping_jobs)) - self._stopping:
             self._wait, self._next_release_at = _POLL_SECONDS, 0.0
         self._stopping = stopping
         # The rest is for a restart, and for recording the end of a job that is cancelled.

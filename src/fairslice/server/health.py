@@ -42,12 +42,12 @@ class Health:
         self._node_count = 1
 
     def step(self) -> float:
-        statuses, interval = self._loop.ask(lambda s: s.nodes()), self._options.interval / SECOND
+        statuses, interval = self._loop.read(lambda s: s.nodes()), self._options.interval / SECOND
         self._node_count = len(statuses)
         if time.monotonic() - self._checked_at >= interval:
             self._check_all(statuses)
             self._checked_at = time.monotonic()
-            statuses = self._loop.ask(lambda scheduler: scheduler.nodes())
+            statuses = self._loop.read(lambda scheduler: scheduler.nodes())
         open_repairs = self._open_repairs()
         for status in statuses:
             if (repair := open_repairs.get(status.node.name)) and self._is_due(repair, status):
@@ -67,7 +67,7 @@ class Health:
 
     def _check_then_emit(self, endings: list[RunEnded]) -> None:
         try:
-            runs = self._loop.ask(lambda s: [s.current_run(each.key.job_id) for each in endings])
+            runs = self._loop.read(lambda s: [s.current_run(each.key.job_id) for each in endings])
             for node in sorted({node for run in runs if run for node in run.parts}):
                 self._check(node)
         finally:

@@ -147,7 +147,7 @@ class Webhook:
             retry=retry_if_exception_type(_PostFailed),
             wait=_wait_before_retry,
             # A server that no longer leads leaves the events to the one that does.
-            before=lambda _: self._loop.ask(lambda _: None),
+            before=lambda _: self._loop.read(lambda _: None),
         ):
             with attempt:
                 self._deliver(self._pending(), attempt.retry_state.attempt_number)

@@ -23,7 +23,7 @@ from fairslice.model.units import DAY, SECOND
 from fairslice.server import backups, data_dir, targets
 from fairslice.server.auth.directory import Directory
 from fairslice.server.auth.sessions import Sessions
-from fairslice.server.background import PeriodicTask, WorkerPool
+from fairslice.server.background import PeriodicTask, Workers
 from fairslice.server.budgets import grants
 from fairslice.server.budgets.bookkeeping import keep_books
 from fairslice.server.budgets.slurm_accounts import AccountFollower, AccountTree
@@ -94,8 +94,8 @@ def lead(
                 backups.skip_used_job_ids(connection, engine)
         loop.start()
         stack.callback(loop.stop)
-        workers = stack.enter_context(closing(WorkerPool(database.url)))
-        planning = Planning(database, engine, loop, workers, options)
+        workers = stack.enter_context(closing(Workers(database.url)))
+        planning = Planning(database, engine, loop, workers.plans, options)
         controllers = ServiceControllers(database, engine, loop, planning, home)
         shells = Shells(database, loop)
         leader = LeaderServices(
@@ -197,7 +197,7 @@ def _background_tasks(leader: LeaderServices, health: Health) -> list[PeriodicTa
 
 
 def _publish_reasons(engine: OutsideJobs, loop: ControlLoop) -> float:
-    if reasons := loop.ask(lambda s: waiting_reasons(s, s.outside_jobs.values())):
+    if reasons := loop.read(lambda s: waiting_reasons(s, s.outside_jobs.values())):
         engine.publish(reasons)
     return _REASONS_SECONDS
 

@@ -124,7 +124,7 @@ def _node_metrics(leader: LeaderServices) -> Iterator[Metric]:
             idle[run.pool] += 0 if run.idle_since is None else run.gpus
         return scheduler.nodes(), gpus, idle
 
-    statuses, gpus, idle = leader.loop.ask(look)
+    statuses, gpus, idle = leader.loop.read(look)
     nodes = Counts({(each.node.pool, state.value): 0 for each in statuses for state in NodeState})
     for status in statuses:
         node = status.node
@@ -149,7 +149,7 @@ def _use_of(run: Run, now: int) -> str:
 
 
 def _budget_metrics(leader: LeaderServices) -> Iterator[Metric]:
-    snapshot = leader.loop.ask(ShareSnapshot.of)
+    snapshot = leader.loop.read(ShareSnapshot.of)
     with leader.database.reading() as connection:
         usage = usage_by_budget(connection, snapshot.now - snapshot.settings.window, snapshot.now)
     waiting = sum(each.jobs_waiting for each in usage.values())

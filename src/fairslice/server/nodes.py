@@ -35,7 +35,7 @@ class DrainRequest(Body):
 
 @router.get("/nodes")
 def list_nodes(server: Server) -> list[NodeView]:
-    statuses = server.loop.ask(lambda scheduler: scheduler.nodes())
+    statuses = server.loop.read(lambda scheduler: scheduler.nodes())
     with server.database.reading() as connection:
         under_way = repairs.open_repairs(connection)
     return [
@@ -169,7 +169,7 @@ def repair_counts(counts: dict[tuple[bool, bool], int]) -> RepairCounts:
 
 def mirror_drains(mirror: DrainMirror, loop: ControlLoop, engine: str) -> float:
     """Keeps the cluster's own drains in step with fairslice's."""
-    if lifted := mirror.mirror_drains(loop.ask(_own_drains)):
+    if lifted := mirror.mirror_drains(loop.read(_own_drains)):
         loop.change(_resume_lifted, lifted, Person(engine, engine), mirror)
     return _MIRROR_SECONDS
 

@@ -174,7 +174,7 @@ class _Candidate:
         own, url = leader.options.data_dir, self._listeners.url
         for folder in {own, leader.home}:
             self._publish(folder)
-        statuses = leader.loop.ask(lambda scheduler: scheduler.nodes())
+        statuses = leader.loop.read(lambda scheduler: scheduler.nodes())
         if not statuses:
             log.warning("No node has GPUs yet.")
         for status in statuses[:_NODES_LOGGED]:
@@ -187,7 +187,7 @@ class _Candidate:
             log.info("Shadow mode: it watches and records usage, and changes nothing.")
         if leader.loop.awaits_review:
             log.warning("%s", leader.loop.paused)
-        snapshot = leader.loop.ask(ShareSnapshot.of)
+        snapshot = leader.loop.read(ShareSnapshot.of)
         for pool in pools_named(snapshot.budgets, snapshot.settings) - snapshot.pool_sizes.keys():
             log.warning("The budgets or settings name a pool '%s', and there is none.", pool)
         log.info("Isolation: %s", leader.engine.isolation)

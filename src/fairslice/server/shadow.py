@@ -18,7 +18,7 @@ router = APIRouter(tags=["operations"])
 @router.get("/shadow")
 def what_it_would_do(server: Server) -> ShadowView:
     """For shadow mode: what fairslice would start and stop this moment."""
-    return server.workers.run(would_do)
+    return server.workers.reports.run(would_do)
 
 
 def would_do(database: Database) -> ShadowView:

@@ -66,7 +66,7 @@ def _change_lines(
 @router.get("/targets")
 def list_domains(server: Server) -> list[DomainView]:
     """Each domain in each pool. It is empty if the lab has no targets."""
-    lab, views = server.loop.ask(ShareSnapshot.of), []
+    lab, views = server.loop.read(ShareSnapshot.of), []
     tree, now = lab.budgets, lab.now
     with server.database.reading() as connection:
         if (targets := stored_lab.load_targets(connection)) is None:

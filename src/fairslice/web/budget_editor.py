@@ -87,7 +87,7 @@ def _is_in(path: str, top: str) -> bool:
 
 def _pools(server: LeaderServices, specs: list[BudgetSpec]) -> list[str]:
     """Those that get a column."""
-    live = server.loop.ask(lambda scheduler: list(scheduler.pool_sizes))
+    live = server.loop.read(lambda scheduler: list(scheduler.pool_sizes))
     return sorted({*(live if live[1:] else ()), *(p for spec in specs for p in spec.pool_shares)})
 
 
@@ -189,7 +189,7 @@ def _validated(row: str, fields: _Fields) -> BudgetFields:
 
 def _simulate(server: LeaderServices, new: BudgetTree, under: str) -> WhatIfTable:
     try:
-        found = server.workers.run(what_if, new)
+        found = what_if(server.workers.replays, new)
     except FairsliceError as error:
         return WhatIfTable([], f"It could not be simulated. {error}")
     rows = [

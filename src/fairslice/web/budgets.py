@@ -92,7 +92,7 @@ def tree(
         managed=set(paths(lambda budget: manages(budget.id))),
         grantable=paths(lambda budget: manages(budget.parent_id)),
         spendable=paths(lambda b: not budgets.children(b.id) and may_spend(caller, budgets, b.id)),
-        pools=server.loop.ask(lambda scheduler: list(scheduler.pool_sizes)),
+        pools=server.loop.read(lambda scheduler: list(scheduler.pool_sizes)),
         requests=grants.list_requests(server, RequestState.OPEN, limit=500).items,
         decided=_decided(server, caller, requests_before),
         grants=active,

@@ -50,7 +50,7 @@ def queue(
     name, owner = search.name.strip(), _known_spelling(server, search.owner.strip())
     wanted = JobFilter(LIVE_STATES, owner or None, below, name=name, pool=search.pool)
     past = replace(wanted, states=_ENDED, newest_first=True)
-    lists = server.loop.ask(_live_lists)
+    lists = server.loop.read(_live_lists)
     places = {job_id: place for place, job_id in enumerate(lists["waiting"], 1)}
     with server.database.reading() as connection:
         if owner or below or name or search.pool:
@@ -84,7 +84,7 @@ def queue(
         onward=onward,
         page_size=PAGE,
         budgets=[server.loop.budgets.path(budget.id) for budget in server.loop.budgets],
-        pools=server.loop.ask(lambda scheduler: list(scheduler.pool_sizes)),
+        pools=server.loop.read(lambda scheduler: list(scheduler.pool_sizes)),
     )
 
 
@@ -94,7 +94,7 @@ def _known_spelling(server: LeaderServices, typed: str) -> str:
     people = {
         name for budget in server.loop.budgets for name in (*budget.members, *budget.managers)
     }
-    people |= server.loop.ask(lambda scheduler: {job.owner for job in scheduler.jobs.values()})
+    people |= server.loop.read(lambda scheduler: {job.owner for job in scheduler.jobs.values()})
     alike = (name for name in sorted(people) if name.casefold() == typed.casefold())
     return typed if typed in people else next(alike, typed)
 
@@ -117,7 +117,7 @@ def one_job(
     may_act = may_manage(caller, job, server.loop.budgets)
     if view.state == "waiting":
         # An estimate from before any of these changed would contradict the reason beside it.
-        reserved = server.loop.ask(lambda scheduler: scheduler.reservation_of(job_id))
+        reserved = server.loop.read(lambda scheduler: scheduler.reservation_of(job_id))
         key = (
             job_id,
             len(view.runs),

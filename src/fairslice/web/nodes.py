@@ -91,12 +91,12 @@ def _holding(job: Job, run: Run, budget: str | None, gpus: int, now: Millis) -> 
 
 @router.get("")
 def all_nodes(request: Request, server: Server, state: str = "") -> Response:
-    return render(request, "nodes.html", pools=server.loop.ask(pool_summaries), state=state)
+    return render(request, "nodes.html", pools=server.loop.read(pool_summaries), state=state)
 
 
 @router.get("/{name}")
 def one_node(request: Request, name: str, server: Server) -> Response:
-    nodes = (each for pool in server.loop.ask(pool_summaries).values() for each in pool.nodes)
+    nodes = (each for pool in server.loop.read(pool_summaries).values() for each in pool.nodes)
     if (found := next((each for each in nodes if each[0].node.name == name), None)) is None:
         raise NotFound(f"There is no node '{name}'.")
     status, holdings = found

@@ -40,7 +40,7 @@ class TeamRow(NamedTuple):
 
 @router.get("/")
 def overview(request: Request, server: Server, caller: Caller) -> Response:
-    pools, snapshot = server.loop.ask(lambda s: (pool_summaries(s), ShareSnapshot.of(s)))
+    pools, snapshot = server.loop.read(lambda s: (pool_summaries(s), ShareSnapshot.of(s)))
     return render(
         request,
         "overview.html",
@@ -87,7 +87,7 @@ def _alerts(
         yield Alert(False, f"{counted(foreign, 'GPU')} in use outside fairslice", "/nodes")
     if idle := [job_id for pool in pools.values() for job_id in pool.idle_jobs]:
         yield Alert(True, f"{counted(len(idle), 'job')} holding idle GPUs", "/jobs?state=idle")
-    for job_id in server.loop.ask(lambda s: _expiring_jobs(s, caller))[:_MAX_EXPIRING_ALERTS]:
+    for job_id in server.loop.read(lambda s: _expiring_jobs(s, caller))[:_MAX_EXPIRING_ALERTS]:
         text = f"Your job {job_id} is running out of time. Extend it if it needs longer"
         yield Alert(True, text, f"/jobs/{job_id}")
     for service in list_services(server, caller):

@@ -64,7 +64,7 @@ def list_grants(
         found = records.newest(
             connection, Grant, before=cursor, limit=limit + 1, state=state, budget_id=below
         )
-    snapshot = server.loop.ask(ShareSnapshot.of)
+    snapshot = server.loop.read(ShareSnapshot.of)
     return page_of(found, limit, lambda grant: _grant_view(snapshot, grant))
 
 
@@ -72,13 +72,13 @@ def list_grants(
 def create_grant(body: NewGrant, server: Server, caller: Caller) -> GrantView:
     """For the managers above the budget."""
     grant = server.loop.change(make, body, caller)
-    return _grant_view(server.loop.ask(ShareSnapshot.of), grant)
+    return _grant_view(server.loop.read(ShareSnapshot.of), grant)
 
 
 @router.post("/grants/preview")
 def preview_grant(body: NewGrant, server: Server, caller: Caller) -> GrantPreview:
     """What the grant could deliver, and who would lose it. Nothing changes."""
-    snapshot = server.loop.ask(ShareSnapshot.of)
+    snapshot = server.loop.read(ShareSnapshot.of)
     budgets, budget = snapshot.budgets, snapshot.budgets.named(body.budget)
     require_manager(caller, budgets, budget.parent_id, f"grant time to '{body.budget}'")
     grant = draft(snapshot, body, caller)
@@ -93,7 +93,7 @@ def preview_grant(body: NewGrant, server: Server, caller: Caller) -> GrantPrevie
 @router.post("/grants/{grant_id}/revoke")
 def revoke_grant(grant_id: PathId, body: WithReason, server: Server, caller: Caller) -> GrantView:
     grant = server.loop.change(revoke, grant_id, body.reason, caller)
-    return _grant_view(server.loop.ask(ShareSnapshot.of), grant)
+    return _grant_view(server.loop.read(ShareSnapshot.of), grant)
 
 
 def draft(snapshot: ShareSnapshot, body: NewGrant, author: Person) -> Grant:
@@ -115,7 +115,7 @@ def make(transaction: Transaction, body: NewGrant, author: Person) -> Grant:
     grant = draft(ShareSnapshot.of(transaction.scheduler), body, author)
     count_spending(transaction)
     grant = records.add(transaction.connection, grant)
-    transaction.scheduler.put_grant(grant)
+    transaction.put_grant(grant)
     transaction.shares_changed = True
     _log_change(transaction, author, body.reason, grant, "+")
     return grant
@@ -151,9 +151,9 @@ def count_spending(transaction: Transaction) -> None:
 
 def count_periodically(loop: ControlLoop) -> float:
     """A step of a periodic task. Returns the seconds until the next."""
-    if loop.ask(lambda scheduler: scheduler.grants):
+    if loop.read(lambda scheduler: scheduler.grants):
         loop.change(count_spending)
-    return loop.ask(accounting.next_count_in) / SECOND
+    return loop.read(accounting.next_count_in) / SECOND
 
 
 def describe(gpu_ms: int, pool: str, expires_at: Millis) -> str:
@@ -161,7 +161,7 @@ def describe(gpu_ms: int, pool: str, expires_at: Millis) -> str:
 
 
 def _save(transaction: Transaction, grant: Grant) -> Grant:
-    transaction.scheduler.put_grant(grant)
+    transaction.put_grant(grant)
     return records.save(transaction.connection, grant)
 
 

@@ -25,7 +25,7 @@ router = APIRouter(tags=["budgets"])
 @router.get("/budgets")
 def list_budgets(server: Server, pool: Filter = None) -> list[BudgetView]:
     """Each budget comes before its children, and its figures include theirs."""
-    snapshot = server.loop.ask(ShareSnapshot.of)
+    snapshot = server.loop.read(ShareSnapshot.of)
     if pool is not None:
         snapshot.require_pool(pool)
     with server.database.reading() as connection:
@@ -66,7 +66,7 @@ def get_usage(
         pool,
         [edge for edge in (start, end) if period and start_of(edge, period, time_zone) != edge],
     )
-    return server.workers.run(usage_report, query)
+    return server.workers.reports.run(usage_report, query)
 
 
 def budget_views(

@@ -15,6 +15,7 @@ from fairslice.model.nodes import Node
 from fairslice.model.planning import Planned
 from fairslice.model.units import HOUR, MINUTE, SECOND, WEEK, Millis
 from fairslice.planning.forecasts.durations import DurationPredictor
+from fairslice.server.background import WorkerPool
 from fairslice.simulator.replay import replay
 from fairslice.store import lab, records, state, usage
 from fairslice.store.database import Database
@@ -40,8 +41,35 @@ class WhatIf:
     """By budget, with those below it."""
 
 
-def what_if(database: Database, new: BudgetTree) -> WhatIf:
-    """Dependencies, arrays, blocks and grants are replayed too. Drains are not."""
+@dataclass(frozen=True, slots=True)
+class RecentHistory:
+    """Dependencies, arrays, blocks and grants are in it. Drains are not."""
+
+    lab: Lab
+    jobs: list[Job]
+    since: Millis
+    span: Millis
+    work: Counter[int]
+    """By job: how long it ran since then, and should still run."""
+    done_before: Counter[int]
+    """By job: its GPU time from before then."""
+
+    def rows(self, world: Lab) -> list[TraceJob]:
+        """One for each job, on a clock that begins at `since`."""
+        return [
+            _row(world, job, self.since, self.work[job.id], self.done_before[job.id])
+            for job in self.jobs
+        ]
+
+
+def what_if(workers: WorkerPool, new: BudgetTree) -> WhatIf:
+    history = workers.run(recent_history)
+    trees = (history.lab.budgets, new)
+    before, after = workers.run_each(_outcomes, [(history, tree) for tree in trees])
+    return WhatIf(len(history.jobs), history.span, before, after)
+
+
+def recent_history(database: Database) -> RecentHistory:
     now = wall_clock()
     with database.reading() as connection:
         jobs = usage.jobs_since(connection, now - WEEK, MAX_JOBS)
@@ -67,22 +95,15 @@ def what_if(database: Database, new: BudgetTree) -> WhatIf:
             left = _work_left(job, work[job.id], done_before[job.id], durations, present)
             work[job.id] += max(MINUTE, left)
     jobs = [job for job in jobs if work[job.id] and job.size]
-
-    def outcomes(world: Lab) -> dict[int, BudgetOutcome]:
-        rows = [_row(world, job, since, work[job.id], done_before[job.id]) for job in jobs]
-        open_grants = tuple(g for g in world.grants if not world.budgets[g.budget_id].closed)
-        return _outcomes(replace(world, grants=open_grants), jobs, rows, now - since)
-
-    return WhatIf(
-        len(jobs), now - since, outcomes(present), outcomes(replace(present, budgets=new))
-    )
+    return RecentHistory(present, jobs, since, now - since, work, done_before)
 
 
-def _outcomes(
-    world: Lab, jobs: Sequence[Job], rows: Sequence[TraceJob], until: Millis
-) -> dict[int, BudgetOutcome]:
+def _outcomes(_: Database, recent: RecentHistory, budgets: BudgetTree) -> dict[int, BudgetOutcome]:
+    open_grants = tuple(g for g in recent.lab.grants if not budgets[g.budget_id].closed)
+    world, until = replace(recent.lab, budgets=budgets, grants=open_grants), recent.span
+    histories = replay(world, recent.rows(world), until=until).histories
     held, waits = defaultdict[int, float](float), defaultdict(list)
-    for job, history in zip(jobs, replay(world, rows, until=until).histories, strict=True):
+    for job, history in zip(recent.jobs, histories, strict=True):
         if job.request.budget_id is None:
             continue
         # What a job held before it was stopped for good was of no use to its budget.

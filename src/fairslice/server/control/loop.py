@@ -1,7 +1,7 @@
 """The control loop: one thread that owns the scheduler and every write.
 
 A transaction takes all that is in the inbox, runs one scheduling cycle and commits. Only then is
-the engine told, and callers answered.
+the new state published, the engine told, and callers answered. Reads never enter the inbox.
 """
 
 import asyncio
@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -26,8 +27,10 @@ from fairslice.model.runs import RunKey
 from fairslice.model.settings import Settings
 from fairslice.model.units import NEVER, SECOND
 from fairslice.scheduler import Scheduler
+from fairslice.scheduler.follower import Follower, Update
 from fairslice.server.auth.directory import Directory
 from fairslice.server.control.dispatch import Dispatcher
+from fairslice.server.control.published import PublishedState
 from fairslice.server.control.reconcile import Rebuilt, apply_constraints, rebuild
 from fairslice.server.control.transaction import Transaction, log_entries
 from fairslice.store import lease, people, state
@@ -37,6 +40,7 @@ _RETRY = SECOND
 _SCRUB_DELAY = SECOND // 4
 _MAX_SLEEP = 5 * SECOND
 _TIMEOUT_SECONDS = 20
+_MAX_COMMIT_SECONDS = 0.5
 _OUTAGES = (Unavailable, lease.LeaseLost)
 _OWN_FAULT = (
     "The server met an error of its own in this request, and changed nothing. Its log has more."
@@ -49,19 +53,10 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class _Change:
     apply: Callable[[Transaction], Any]
-    then: Callable[[Scheduler, Any], Any]
+    then: Callable[[Scheduler, Any], Any] = lambda _, outcome: outcome
     token_digest: str | None = None
     """It is stored with the jobs that the change submits."""
     future: Future[Any] = field(default_factory=Future)
-
-
-@dataclass(slots=True)
-class _Query:
-    answer: Callable[[Scheduler], Any]
-    future: Future[Any] = field(default_factory=Future)
-
-
-_Message = _Change | _Query | list[EngineEvent]
 
 
 class ControlLoop:
@@ -80,9 +75,12 @@ class ControlLoop:
         self._epoch = epoch
         self._on_deposed = on_deposed
         self._dispatcher = Dispatcher(database, engine, self.emit)
-        self._inbox: SimpleQueue[_Message] = SimpleQueue()
+        self._inbox: SimpleQueue[_Change | list[EngineEvent]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="control-loop", daemon=True)
         self._scheduler: Scheduler | None = None
+        self._published: PublishedState | None = None
+        self._in_step = threading.Event()
+        """Clear from just before a commit until it is published."""
         self._wake_at = self._scrub_at = NEVER
         self._stopping = self._committing = self._is_stale = False
         self._failure: Exception | None = None
@@ -145,9 +143,16 @@ class ControlLoop:
         self, apply: Callable[Concatenate[Transaction, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         """Return once committed. `apply` may raise FairsliceError only before it changes things."""
-        change = _Change(lambda each: apply(each, *args, **kwargs), lambda _, outcome: outcome)
-        result: T = self._send(change)
-        return result
+        change = _Change(lambda each: apply(each, *args, **kwargs))
+        self._inbox.put(change)
+        for _ in range(_TIMEOUT_SECONDS):
+            try:
+                result: T = change.future.result(timeout=1)
+                return result
+            except TimeoutError:
+                if not self._thread.is_alive():
+                    break
+        raise _abandon(change)
 
     async def change_then(
         self,
@@ -163,33 +168,27 @@ class ControlLoop:
             raise _abandon(change) from None
         return result
 
-    def ask(self, answer: Callable[[Scheduler], T]) -> T:
-        result: T = self._send(_Query(answer))
-        return result
-
-    def _send(self, message: _Change | _Query) -> Any:
-        self._inbox.put(message)
-        for _ in range(_TIMEOUT_SECONDS):
-            try:
-                return message.future.result(timeout=1)
-            except TimeoutError:
-                if not self._thread.is_alive():
-                    break
-        raise _abandon(message)
+    def read(self, question: Callable[[Scheduler], T]) -> T:
+        """Ask the state as of the last commit, on the caller's thread. It must change nothing."""
+        # The caller may have seen a commit in the database a moment before it is published.
+        self._in_step.wait(_MAX_COMMIT_SECONDS)
+        if self._stopping:
+            raise Unavailable("The server is stopping. Try again.")
+        if self._scheduler is None or self._published is None:
+            raise self.outage
+        return self._published.read(question)
 
     def _run(self) -> None:
         while not self._stopping:
-            changes, queries, events = self._receive()
+            changes, events = self._receive()
             self._busy_since = time.monotonic()
             if changes or events or wall_clock() >= self._wake_at:
                 self._try_transaction(changes, events)
-            for query in queries:
-                self._answer(query.future, query.answer)
             if wall_clock() >= self._scrub_at:
                 self._scrub()
             self._busy_since = None
 
-    def _receive(self) -> tuple[list[_Change], list[_Query], list[EngineEvent]]:
+    def _receive(self) -> tuple[list[_Change], list[EngineEvent]]:
         # The sleep is bounded because the wall clock can jump.
         wait = min(self._wake_at, self._scrub_at, wall_clock() + _MAX_SLEEP) - wall_clock()
         messages = []
@@ -198,11 +197,9 @@ class ControlLoop:
             while True:
                 messages.append(self._inbox.get_nowait())
         except Empty:
-            calls = [m for m in messages if not isinstance(m, list)]
-            wanted = [call for call in calls if call.future.set_running_or_notify_cancel()]
+            changes = [each for each in messages if isinstance(each, _Change)]
             return (
-                [call for call in wanted if isinstance(call, _Change)],
-                [call for call in wanted if isinstance(call, _Query)],
+                [change for change in changes if change.future.set_running_or_notify_cancel()],
                 [event for batch in messages if isinstance(batch, list) for event in batch],
             )
 
@@ -247,24 +244,31 @@ class ControlLoop:
         self, changes: list[_Change], events: list[EngineEvent], drop_bad_events: bool = False
     ) -> None:
         began, self._committing = time.monotonic(), False
-        with self._database.writing() as connection:
-            transaction, unknown_runs = self._begin(connection, events, drop_bad_events)
-            transaction.scheduler.paused = self.paused
-            outcomes = _apply(changes, transaction)
-            directory = Directory.load(connection) if transaction.people_changed else self.directory
-            _hold_jobs_of(directory.disabled, transaction.scheduler)
-            if not self.awaits_review:
-                changed = [*transaction.new_jobs.accepted, *transaction.scheduler.changed_jobs]
-                apply_constraints(transaction, self._engine, changed)
-            transaction.run_cycle()
-            self._committing = True
-        # Only the cluster knows which of the jobs that were held there are free to start.
-        enabled = self.directory.disabled - directory.disabled
-        self._is_stale = bool(enabled) and isinstance(self._engine, OutsideJobs)
-        self._scheduler, self._wake_at = transaction.scheduler, transaction.wake_at
-        self.directory = directory
-        self.budgets, self.settings = transaction.scheduler.budgets, transaction.scheduler.settings
-        self._committing, self._failure = False, None
+        with ExitStack() as until_published:
+            with self._database.writing() as connection:
+                transaction, unknown_runs = self._begin(connection, events, drop_bad_events)
+                transaction.scheduler.paused = self.paused
+                outcomes = _apply(changes, transaction)
+                directory = self.directory
+                if transaction.people_changed:
+                    directory = Directory.load(connection)
+                _hold_jobs_of(directory.disabled, transaction.scheduler)
+                if not self.awaits_review:
+                    changed = [*transaction.new_jobs.accepted, *transaction.scheduler.changed_jobs]
+                    apply_constraints(transaction, self._engine, changed)
+                transaction.run_cycle()
+                published, update = self._to_publish(transaction)
+                self._committing = True
+                self._in_step.clear()
+                until_published.callback(self._in_step.set)
+            published.add(update)
+            # Only the cluster knows which of the jobs that were held there are free to start.
+            enabled = self.directory.disabled - directory.disabled
+            self._is_stale = bool(enabled) and isinstance(self._engine, OutsideJobs)
+            scheduler, self._wake_at = transaction.scheduler, transaction.wake_at
+            self._published, self._scheduler, self.directory = published, scheduler, directory
+            self.budgets, self.settings = scheduler.budgets, scheduler.settings
+            self._committing, self._failure = False, None
         self._dispatcher.done.clear()
         if not self.awaits_review:
             self._act(transaction, unknown_runs)
@@ -273,9 +277,22 @@ class ControlLoop:
             if isinstance(outcome, FairsliceError):
                 change.future.set_exception(outcome)
             else:
-                self._answer(change.future, change.then, outcome)
+                _answer(change, scheduler, outcome)
         for observe in self.observers:
             _guarded(observe, transaction, time.monotonic() - began)
+
+    def _to_publish(self, transaction: Transaction) -> tuple[PublishedState, Update]:
+        """Only what has changed, unless the scheduler itself was built again."""
+        scheduler, published = transaction.scheduler, self._published
+        if published and not published.is_broken and scheduler is self._scheduler:
+            new_jobs = transaction.new_jobs.accepted
+            return published, Update.of(scheduler, new_jobs, transaction.cycles, transaction.grants)
+        snapshot = state.load_snapshot(transaction.connection, transaction.now)
+        follower = Follower(snapshot, scheduler.is_shadow)
+        return PublishedState(follower, self._transact_soon), Update.of(scheduler)
+
+    def _transact_soon(self) -> None:
+        self._inbox.put(_Change(lambda _: None))
 
     def _begin(
         self, connection: Connection, events: list[EngineEvent], drop_bad_events: bool
@@ -311,15 +328,6 @@ class ControlLoop:
         if any(job.ended_at is not None for job in transaction.changed_jobs):
             self._scrub_at = min(self._scrub_at, wall_clock() + _SCRUB_DELAY)
 
-    def _answer(self, future: Future[Any], answer: Callable[..., Any], *arguments: Any) -> None:
-        try:
-            if self._scheduler is None:
-                raise self.outage
-            self._scheduler.advance(wall_clock())
-            future.set_result(answer(self._scheduler, *arguments))
-        except Exception as error:
-            future.set_exception(error)
-
     def _scrub(self) -> None:
         try:
             self._scrub_at = NEVER if self._database.scrub() else wall_clock() + _SCRUB_DELAY
@@ -344,8 +352,15 @@ def _apply(changes: list[_Change], transaction: Transaction) -> list[Any]:
     return outcomes
 
 
-def _abandon(message: _Change | _Query) -> Unavailable:
-    if message.future.cancel():
+def _answer(change: _Change, scheduler: Scheduler, outcome: Any) -> None:
+    try:
+        change.future.set_result(change.then(scheduler, outcome))
+    except Exception as error:
+        change.future.set_exception(error)
+
+
+def _abandon(change: _Change) -> Unavailable:
+    if change.future.cancel():
         return Unavailable("The server is stopping or stuck, and did nothing. Try again.")
     return _undecided()
 

@@ -20,6 +20,7 @@ from fairslice.execution.events import (
     RunStarted,
 )
 from fairslice.model.decisions import Decisions
+from fairslice.model.grants import Grant
 from fairslice.model.jobs import Job
 from fairslice.model.journal import Change, Event, EventKind, Subject
 from fairslice.model.nodes import Node
@@ -82,6 +83,8 @@ class Transaction:
         self.services_changed = False
 
         self.cycles: list[Decisions] = []
+        self.grants: list[Grant] = []
+        """Those that are new or have changed."""
         self.ended_runs: set[RunKey] = set()
         """Those that the engine may forget once this is committed."""
         self.entries: list[Event | Change] = []
@@ -162,6 +165,10 @@ class Transaction:
             text = each.message(found[job.id], self.scheduler.budgets)
             self.announce(each.kind, text, job.owner, job.request.budget_id, job.id)
         self._notifications.clear()
+
+    def put_grant(self, grant: Grant) -> None:
+        self.scheduler.put_grant(grant)
+        self.grants.append(grant)
 
     def rebuild(self) -> None:
         """Take up new budgets or settings. Call `run_cycle` before storing them."""

@@ -103,7 +103,7 @@ def forecast_workload(request: ForecastRequest, server: Server, caller: Caller) 
 @router.get("/scores")
 def score_forecasts(server: Server) -> list[ScoreView]:
     """How each forecast would have done on this server's history."""
-    return server.workers.run(scores)
+    return server.workers.reports.run(scores)
 
 
 def forecast_of(
@@ -114,7 +114,7 @@ def forecast_of(
     pools = (
         parse_pools(request.pool)
         if request.pool
-        else server.loop.ask(lambda s: tuple(s.pool_sizes))
+        else server.loop.read(lambda s: tuple(s.pool_sizes))
     )
     features = ({"gpu": pools[0]} if len(pools) == 1 else {}) | request.forecast
     widths = widths_between(request.gpus, request.max_gpus or request.gpus) if request.block else []

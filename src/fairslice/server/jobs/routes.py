@@ -111,7 +111,7 @@ def preview_job(request: JobSubmission, server: Server, caller: Caller) -> Previ
         )
     first, *others = submission.tasks_of(request, template, 0, wall_clock())
     planning = server.feature(Planning).inputs_if_needed(is_block=request.block)
-    seen = server.workers.run(estimates.preview, first.job, request.interactive, planning)
+    seen = server.workers.estimates.run(estimates.preview, first.job, request.interactive, planning)
     stored = replace(first, job=replace(seen.job, id=0), runs=[seen.run] if seen.run else [])
     view = _presenter(server, caller).view(stored, seen.reason)
     lengths = [each / SECOND for each in seen.length[:2]] if seen.length else []
@@ -189,7 +189,7 @@ def estimate_start(job_id: PathId, server: Server, advice: bool = False) -> Esti
     if (state := stored.job.state) is not JobState.WAITING:
         raise Conflict(f"Job {job_id} is not waiting: it is {state}.")
     planning = server.feature(Planning).inputs_if_needed()
-    return server.workers.run(
+    return server.workers.estimates.run(
         estimates.estimate, job_id, advice, stored.launch.interactive, planning
     )
 
@@ -324,7 +324,7 @@ def _presenter(server: LeaderServices, caller: Person) -> JobPresenter:
 
 def _reasons(server: LeaderServices, waiting: Sequence[int]) -> dict[int, Reason]:
     try:
-        known = server.loop.ask(lambda scheduler: scheduler.reasons(waiting)) if waiting else {}
+        known = server.loop.read(lambda scheduler: scheduler.reasons(waiting)) if waiting else {}
     except Unavailable:
         return dict.fromkeys(waiting, _NO_DECISIONS)
     return {job_id: known.get(job_id, _JUST_CHANGED) for job_id in waiting}

@@ -158,7 +158,7 @@ class Shells:
                 self._just_detached[key] = None
 
     def step(self) -> float:
-        keys = self._loop.ask(lambda s: [key for key in s.live_runs() if self._is_due(s, key)])
+        keys = self._loop.read(lambda s: [key for key in s.live_runs() if self._is_due(s, key)])
         with self._database.reading() as connection:
             found = jobs.get_jobs(connection, [k.job_id for k in keys if k not in self._is_shell])
         self._is_shell = {

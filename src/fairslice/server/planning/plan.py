@@ -1,6 +1,6 @@
 """The live plan: the threads that keep it up to date, and the route that shows it.
 
-Problems are posed on the control loop, and solved off it.
+Problems are posed from the published state, and only the result goes to the control loop.
 """
 
 import threading
@@ -178,7 +178,8 @@ class Planning:
         self._is_search_due, last = False, self._last
         if last is None or all(len(pool.snapshot.blocks) < 2 for pool in last.pools):
             return _SECONDS_WHEN_IDLE
-        cycle = self._prepare()
+        with self._lock:
+            cycle = self._prepare()
         seconds = min(_MAX_SEARCH_SECONDS, self._loop.settings.plan_step / SECOND / 10)
         plans = self._workers.run(_plan_fully, [pool.problem for pool in cycle.pools], seconds)
         with self._lock:
@@ -188,7 +189,7 @@ class Planning:
 
     def _prepare(self) -> PlanningCycle:
         planner, active, traffic = self.inputs()
-        return self._loop.ask(lambda s: planner.prepare(s, active, traffic, self._unready(s)))
+        return self._loop.read(lambda s: planner.prepare(s, active, traffic, self._unready(s)))
 
     def _unready(self, scheduler: Scheduler) -> set[int]:
         jobs = scheduler.planned_jobs.values()
@@ -218,7 +219,7 @@ def get_plan(server: Server) -> list[PlanView]:
     """One for each pool."""
     with server.database.reading() as connection:
         known = {service.id: service for service in services.active(connection)}
-    views = server.loop.ask(lambda s: [_plan_of(s, pool, known) for pool in s.pool_sizes])
+    views = server.loop.read(lambda s: [_plan_of(s, pool, known) for pool in s.pool_sizes])
     with server.database.reading() as connection:
         names = jobs.names_by_id(connection, [s.job_id for v in views for s in v.stays if s.job_id])
     return [

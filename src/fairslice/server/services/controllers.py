@@ -99,7 +99,7 @@ class ServiceControllers:
             if not self._is_running:
                 return
             replicas = defaultdict(list)
-            for replica in self._loop.ask(rollouts.replicas_in):
+            for replica in self._loop.read(rollouts.replicas_in):
                 replicas[replica.service_id].append(replica)
             with self._database.reading() as connection:
                 known = {each.id: each for each in services.active(connection)}

@@ -39,7 +39,7 @@ def service_views(
         ids = [job.id for job in scheduler.planned_jobs.values() if job.is_replica]
         return ids, guaranteed_replicas(scheduler, active)
 
-    ids, guaranteed = server.loop.ask(look)
+    ids, guaranteed = server.loop.read(look)
     with server.database.reading() as connection:
         replicas = list(jobs.get_jobs(connection, ids).values())
         return [
