@@ -1,24 +1,36 @@
-"""A real server with a million finished jobs, under 150 people's polling and submissions.
+"""Real servers under 150 people's listings, submissions and cancels, and their slowest answers.
 
-python benchmarks/load.py [--database URL] [--folder KEPT_BETWEEN_RUNS] [--seconds 60]
+    python benchmarks/load.py [--against CHECKOUT] [--finished 100000] [PART...]
+
+CHECKOUT holds an earlier commit with its .venv. It writes the history, each version gets a copy,
+and both are measured in turn. The part `postgres` needs PostgreSQL's programs, as the tests do.
 """
 
 import argparse
-import multiprocessing
+import html
+import json
 import random
+import re
+import shutil
+import subprocess
+import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import partial
+import urllib.request
+from collections.abc import Callable, Coroutine, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
 
+import callers
+import uvloop
+from callers import JOB, TEAMS, Outcome
 from serving import address, serving, spread
 from sqlalchemy import insert
 
-from fairslice.client import Client
 from fairslice.clock import wall_clock
 from fairslice.execution.unix_users import own_user_name
 from fairslice.model.budgets import Budget, BudgetTree
@@ -29,14 +41,13 @@ from fairslice.model.requests import JobRequest
 from fairslice.model.resources import Resources
 from fairslice.model.runs import Cause, Run, RunState
 from fairslice.model.units import DAY, HOUR, MINUTE
-from fairslice.server.data_dir import database_url
 from fairslice.store import jobs, lab, schema
 from fairslice.store.codec import to_row
 from fairslice.store.database import Database
 
-FINISHED, PEOPLE, TEAMS, GPUS, WAITING = 1_000_000, 150, 15, 64, 3000
-POLL_SECONDS, ROWS, RATE = 2, 100, 300
-VARIABLES = {f"VARIABLE_{number}": "x" * 50 for number in range(50)}
+ROOT = Path(__file__).resolve().parents[1]
+FINISHED, PEOPLE, GPUS, WAITING, RATE = 100_000, 150, 64, 3000, 300
+LISTING_SECONDS, FLOOD_SECONDS, CANCELS = 24, 12, 120
 
 
 def store_history(database: Database) -> None:
@@ -87,107 +98,240 @@ def store_history(database: Database) -> None:
             )
 
 
-def at_a_pace(call: Callable[[], object], gap: float, seconds: float) -> list[float]:
-    """Each time counts from when the call was due, so falling behind shows."""
-    began, times = time.monotonic(), []
-    due = began + random.uniform(0, gap)
-    while due < began + seconds:
-        time.sleep(max(0, due - time.monotonic()))
-        call()
-        times.append(time.monotonic() - due)
-        due += gap
-    return times
+@dataclass(frozen=True)
+class Version:
+    """Its own benchmarks write its data and stand in for its engine."""
+
+    name: str
+    checkout: Path
+    programs: Path
+
+    def command(self, code: str) -> list[str]:
+        setup = (
+            "import pathlib, sys, unittest.mock;"
+            f"sys.path.insert(0, {str(self.checkout / 'benchmarks')!r});"
+            # The dashboard's benchmark imports a browser, which is not used here.
+            "sys.modules['playwright.sync_api'] = unittest.mock.Mock();"
+            "from fairslice.client import Client;"
+        )
+        return [str(self.programs / "python"), "-B", "-c", setup + code]
+
+    def run(self, code: str) -> str:
+        return subprocess.check_output(self.command(code), text=True)
+
+    def store_history(self, url: str, finished: int) -> None:
+        self.run(
+            f"import load; load.FINISHED={finished}; load.store_history(load.Database({url!r}))"
+        )
+
+    def report(self, text: str) -> None:
+        print(f"  {self.name}: {text}", flush=True)
 
 
-def submit(client: Client) -> None:
-    client.submit(["sleep", "3600"], directory="/", env=VARIABLES, inherit_env=False)
+class Api:
+    """It knows no version's fields."""
+
+    def __init__(self, data: Path) -> None:
+        self.url, self.token = address(data)
+
+    def __call__(self, path: str, body: object = None, token: str = "") -> Any:
+        headers = {"Authorization": f"Bearer {token or self.token}"}
+        headers["Content-Type"] = "application/json"
+        content = None if body is None else json.dumps(body).encode()
+        request = urllib.request.Request(f"{self.url}/v1{path}", content, headers)
+        with urllib.request.urlopen(request) as answer:
+            return json.load(answer)
+
+    def jobs(self, cursor: int | None = 0, query: str = "") -> Iterator[dict[str, Any]]:
+        while cursor is not None:
+            page = self(f"/jobs?limit=500&cursor={cursor}&{query}")
+            yield from page["jobs"]
+            cursor = page["next_cursor"]
 
 
-def poll(url: str, tokens: list[str], seconds: float) -> None:
-    def listings(person: int) -> tuple[str, list[float]]:
-        history = {"include_ended": True, "newest_first": True}
-        name, terms = [
-            ("the queue", {}),
-            ("a team's queue", {"budget": f"team{person % TEAMS}"}),
-            ("own history", {"owner": f"p{person}", **history}),
-            ("a team's history", {"budget": f"team{person % TEAMS}", **history}),
-        ][person % 4]
-        client = Client(url, tokens[person])
-
-        def full_page() -> None:
-            assert len(client.jobs(limit=ROWS, **terms)) == ROWS
-
-        return name, at_a_pace(full_page, POLL_SECONDS, seconds)
-
-    found = defaultdict(list)
-    with ThreadPoolExecutor(PEOPLE) as pool:
-        for name, times in pool.map(listings, range(PEOPLE)):
-            found[name] += times
-            found["all listings"] += times
-    for name, times in sorted(found.items()):
-        print(f"  {name}: {spread(times)}", flush=True)
+@contextmanager
+def busy_server(version: Version, data: Path, *flags: str) -> Iterator[tuple[Api, list[str]]]:
+    """With every GPU in use, a queue, and a token for each person."""
+    with serving(data, *flags, gpus=GPUS, program=str(version.programs / "fairslice")):
+        api, user = Api(data), own_user_name()
+        people = ({"person": f"p{number}", "unix_user": user} for number in range(PEOPLE))
+        tokens = [api("/tokens", person)["token"] for person in people]
+        for token in tokens:
+            api("/jobs", JOB | {"array": f"1-{WAITING // PEOPLE}", "environment": {}}, token)
+        time.sleep(4)
+        yield api, tokens
 
 
-def flood(url: str, tokens: list[str], seconds: float) -> None:
-    calls, began = [partial(submit, Client(url, token)) for token in tokens], time.monotonic()
-    with ThreadPoolExecutor(len(calls)) as pool:
-        each = pool.map(lambda call: at_a_pace(call, len(calls) / RATE, seconds), calls)
-        times = [took for own in each for took in own]
-    rate = len(times) / max(seconds, time.monotonic() - began)
-    print(f"  submissions: {rate:.0f}/s, {spread(times)}", flush=True)
+def _run(load: Callable[..., Coroutine[None, None, Outcome]], *arguments: object) -> Outcome:
+    return uvloop.run(load(*arguments))
 
 
-def one_client(url: str, tokens: list[str], seconds: float) -> None:
-    client, count, until = Client(url, tokens[0]), 0, time.monotonic() + seconds
-    while time.monotonic() < until:
-        submit(client)
-        count += 1
-    print(f"  {count / seconds:.0f} submissions/s", flush=True)
+def at_once(*loads: tuple[Any, ...]) -> list[Outcome]:
+    """Each in a process of its own, so that none delays another's clock."""
+    with ProcessPoolExecutor(len(loads)) as pool:
+        return [future.result() for future in [pool.submit(_run, *load) for load in loads]]
 
 
-PHASES = {
-    "poll": (f"{PEOPLE} people list {ROWS} rows every {POLL_SECONDS} s", [poll]),
-    "flood": (f"They submit {RATE} jobs a second", [flood]),
-    "one": ("One client submits one job after another", [one_client]),
-    "both": ("They list and submit at once", [poll, flood]),
+def p99(outcome: Outcome) -> float:
+    return sorted(outcome.times)[len(outcome.times) * 99 // 100]
+
+
+def described(sent: Outcome) -> str:
+    text = f"{sent.statuses.total() / sent.seconds:.0f}/s sent, {sent.rate:.0f}/s accepted"
+    text += f" ({spread(sent.times)}), statuses {dict(sent.statuses)}"
+    return text + (f", refusals in {spread(sent.refusal_times)}" if sent.refusal_times else "")
+
+
+def listing(version: Version, data: Path) -> None:
+    with busy_server(version, data) as (api, tokens):
+        everybody = (api.url, tokens, LISTING_SECONDS)
+        at_once((callers.poll, api.url, tokens, callers.POLL_SECONDS))  # Warms the caches.
+        (alone,) = at_once((callers.poll, *everybody))
+        both, sent = at_once((callers.poll, *everybody), (callers.submit_at, *everybody, RATE))
+    version.report(f"listing alone: {spread(alone.times)}")
+    version.report(f"listing under both: {spread(both.times)}")
+    version.report(f"p99 under both is {p99(both) / p99(alone):.1f} times p99 alone")
+    version.report(f"submissions meanwhile: {described(sent)}")
+
+
+def overload(version: Version, data: Path) -> None:
+    with busy_server(version, data) as (api, tokens):
+        # The jobs to cancel are of one of those who flood.
+        first = api("/jobs", JOB | {"array": f"1-{2 * CANCELS}"}, tokens[0])["id"]
+        early, late = (list(range(n, n + CANCELS)) for n in (first, first + CANCELS))
+        (quiet,) = at_once((callers.cancel, api.url, tokens[0], early, FLOOD_SECONDS / 2))
+        (most,) = at_once((callers.submit_flat_out, api.url, tokens[:50], 5))
+        busy, sent = at_once(
+            (callers.cancel, api.url, tokens[0], late, FLOOD_SECONDS),
+            (callers.submit_at, api.url, tokens, FLOOD_SECONDS, 3 * most.rate),
+        )
+    # That server was killed, so only what it had committed is left.
+    with serving(data, gpus=GPUS, program=str(version.programs / "fairslice")):
+        stored = {job["id"] for job in Api(data).jobs(late[-1])}
+    accepted = {*most.job_ids, *sent.job_ids}
+    version.report(f"it can take {most.rate:.0f}/s; at three times that: {described(sent)}")
+    version.report(f"a cancel when quiet: {spread(quiet.times)}")
+    version.report(f"a cancel meanwhile: {spread(busy.times)}, statuses {dict(busy.statuses)}")
+    medians = [sorted(each.times)[len(each.times) // 2] for each in (busy, quiet)]
+    version.report(
+        f"that is {medians[0] / medians[1]:.1f} times at the median, "
+        f"and {p99(busy) / p99(quiet):.1f} times at p99"
+    )
+    version.report(
+        f"of {len(accepted):,} accepted jobs, {len(accepted - stored)} lost after kill -9; "
+        f"{len(stored - accepted)} stored that were not accepted"
+    )
+
+
+_ONE_CLIENT = """
+import time
+client, count, until = Client({url!r}, {token!r}), 0, time.monotonic() + {seconds}
+while time.monotonic() < until:
+    client.submit(["sleep", "3600"], directory="/", env={variables!r}, inherit_env=False)
+    count += 1
+print(round(count / {seconds}))
+"""
+
+
+def one_client(version: Version, data: Path, *flags: str) -> None:
+    with busy_server(version, data, *flags) as (api, tokens):
+        terms = {"url": api.url, "token": tokens[0], "variables": callers.VARIABLES}
+        rate = version.run(_ONE_CLIENT.format(seconds=10, **terms)).strip()
+    version.report(f"{rate} submissions/s")
+
+
+def slow_answers(version: Version, data: Path) -> None:
+    """Each is the first of its kind since the server started."""
+    serve = f"import dashboard; dashboard.serve(pathlib.Path({str(data)!r}))"
+    with subprocess.Popen(version.command(serve)) as server, ExitStack() as stack:
+        stack.callback(server.terminate)
+        while server.poll() is None and not (data / "url").exists():
+            time.sleep(0.1)
+        version.run(f"import dashboard; dashboard.add_the_present(Client(*{address(data)!r}))")
+        api = Api(data)
+        job_id = next(job["id"] for job in api.jobs(query="state=waiting") if job["funded"])
+        began = time.monotonic()
+        found = api(f"/jobs/{job_id}/estimate?advice=true")
+        version.report(
+            f"an estimate, with advice: {time.monotonic() - began:.1f} s "
+            f"({found['jobs_ahead']:,} jobs ahead, start {found['start']})"
+        )
+        version.report(f"an edit's preview: {preview_seconds(api):.1f} s")
+
+
+def preview_seconds(api: Api) -> float:
+    """Fills in the editor's form, and waits from Preview until the replays are shown."""
+    browser = urllib.request.build_opener(urllib.request.HTTPCookieProcessor())
+
+    def page(path: str, form: dict[str, str] | None = None) -> str:
+        with browser.open(api.url + path, form and urlencode(form).encode()) as answer:
+            return answer.read().decode()
+
+    def fields(text: str) -> dict[str, str]:
+        tags = re.findall(r'<(?:input|select)\b[^>]*\bname="[^>]*>', text)
+        pairs = (dict(re.findall(r'(\w+)="([^"]*)"', tag)) for tag in tags if "checkbox" not in tag)
+        return {html.unescape(each["name"]): html.unescape(each.get("value", "")) for each in pairs}
+
+    page("/sign-in", fields(page(api("/dashboard-links", {})["path"])))
+    form = fields(page(editor := "/budgets/edit?under=language"))
+    first, _, third, *_ = (name for name in form if name.startswith("share"))
+    began = time.monotonic()
+    shown = page(editor, form | {first: "35", third: "35", "action": "preview"})
+    source = re.search(r"/budgets/edit/simulations/\w+", shown)[0]
+    while "Being simulated" in shown:
+        time.sleep(0.1)
+        shown = page(source)
+    assert "Both columns replay" in shown, shown
+    return time.monotonic() - began
+
+
+PARTS = {
+    "listing": f"{PEOPLE} people list 100 jobs every 2 s, alone and beside {RATE} submissions/s",
+    "overload": "A cancel, at three times the submissions that the server can take",
+    "postgres": "One client submits one job after another, on PostgreSQL",
+    "slow": "The slowest answers, at 1,024 GPUs and 3,000 waiting jobs",
 }
+
+
+def measure(part: str, versions: list[Version], scratch: Path, finished: int) -> None:
+    oldest, seed = versions[0], scratch / ("lab" if part == "slow" else "history")
+    if part == "postgres":
+        sys.path.insert(0, str(ROOT))
+        from tests.support.postgres import Postgres
+
+        with closing(Postgres()) as postgres:
+            oldest.store_history(url := postgres.new_database(), finished)
+            for number, version in enumerate(versions):
+                postgres.execute(f"CREATE DATABASE copy{number} TEMPLATE lab0 OWNER fairslice")
+                postgres.execute("CHECKPOINT")
+                flags = ("--database", url.replace("/lab0?", f"/copy{number}?"))
+                one_client(version, scratch / f"{part}{number}", *flags)
+        return
+    if not seed.exists():
+        seed.mkdir()
+        if part == "slow":
+            oldest.run(f"import dashboard; dashboard.store_history(pathlib.Path({str(seed)!r}))")
+        else:
+            oldest.store_history(f"sqlite:///{seed}/fairslice.db", finished)
+    for number, version in enumerate(versions):
+        data = shutil.copytree(seed, scratch / f"{part}{number}")
+        {"listing": listing, "overload": overload, "slow": slow_answers}[part](version, data)
+        shutil.rmtree(data, ignore_errors=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("phases", nargs="*", default=list(PHASES), help=", ".join(PHASES))
-    parser.add_argument("--database")
-    parser.add_argument("--folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=60)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=", ".join(PARTS))
+    parser.add_argument("--against", type=Path)
+    parser.add_argument("--finished", type=int, default=FINISHED, help="a multiple of 10,000")
     options = parser.parse_args()
+    versions = [Version("now", ROOT, Path(sys.executable).parent)]
+    if other := options.against and options.against.resolve():
+        versions.insert(0, Version("before", other, other / ".venv/bin"))
     with tempfile.TemporaryDirectory() as scratch:
-        data = (options.folder or Path(scratch)).resolve()
-        data.mkdir(exist_ok=True)
-        with closing(Database(database_url(data, options.database))) as database:
-            store_history(database)
-        with serving(
-            data, *(["--database", options.database] if options.database else []), gpus=GPUS
-        ):
-            admin, user = Client(*address(data)), own_user_name()
-            tokens = [admin.create_token(f"p{n}", unix_user=user).token for n in range(PEOPLE)]
-            for phase in options.phases:
-                for team in range(TEAMS):
-                    admin.cancel_matching(budget=f"team{team}", state="waiting")
-                for token in tokens:
-                    array = f"1-{WAITING // PEOPLE}"
-                    Client(admin.url, token).submit(
-                        ["sleep", "3600"], array=array, inherit_env=False
-                    )
-                time.sleep(5)
-                title, workers = PHASES[phase]
-                print(title, flush=True)
-                arguments = (admin.url, tokens, options.seconds)
-                processes = [
-                    multiprocessing.Process(target=each, args=arguments) for each in workers
-                ]
-                for step in ("start", "join"):
-                    for process in processes:
-                        getattr(process, step)()
+        for part in options.parts:
+            print(PARTS[part], flush=True)
+            measure(part, versions, Path(scratch), options.finished)
 
 
 if __name__ == "__main__":

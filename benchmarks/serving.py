@@ -14,11 +14,13 @@ FAIRSLICE = str(Path(sys.executable).with_name("fairslice"))
 
 
 @contextmanager
-def serving(data: Path, *flags: str, gpus: int = 8) -> Iterator[subprocess.Popen[bytes]]:
+def serving(
+    data: Path, *flags: str, gpus: int = 8, program: str = FAIRSLICE
+) -> Iterator[subprocess.Popen[bytes]]:
     """Its address is in data/url. Its jobs and proxies are stopped at the end."""
     (data / "url").unlink(missing_ok=True)
     command = [
-        FAIRSLICE,
+        program,
         "serve",
         "--virtual-gpus",
         str(gpus),

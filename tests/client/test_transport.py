@@ -99,6 +99,14 @@ def test_a_busy_server_is_asked_three_times_at_most(scripted):
     assert len(server.requests) == 5
 
 
+def test_a_submission_is_sent_again_for_as_long_as_the_server_is_busy(scripted):
+    server = scripted(*[BUSY] * 12, (400, b'{"message": "At last."}', {}))
+    with pytest.raises(InvalidInput, match="At last"):
+        Client(server.url, "token").submit(["true"])
+    keys = [request["Idempotency-Key"] for request in server.requests]
+    assert keys == [keys[0]] * 13
+
+
 def test_a_forked_child_does_not_share_its_parents_connection(scripted):
     server = scripted(*[EMPTY_LIST] * 3)
     script = "c = Client(); c.nodes(); os.fork() and os.wait(); c.nodes()"

@@ -12,7 +12,7 @@ from fairslice.model.launch import Launch
 from fairslice.model.planning import Planned
 from fairslice.model.requests import JobRequest
 from fairslice.model.units import DAY, HOUR, MINUTE
-from fairslice.server.budgets.what_if import what_if
+from fairslice.server.budgets.what_if import outcomes_under, recent_history
 from fairslice.store import lab, records, state
 from fairslice.store.database import Database, sqlite_url
 from fairslice.store.jobs import StoredJob, add_jobs
@@ -37,8 +37,8 @@ def replayed(tmp_path):
                 state.save_decisions(connection, Decisions(nodes={n.name: n for n in LAB.nodes}))
                 for grant in grants:
                     records.add(connection, grant)
-            found = what_if(database, LAB.budgets)
-        return found.after[1], found.after[2]
+            found = outcomes_under(database, recent_history(database), LAB.budgets)
+        return found[1], found[2]
 
     return run
 

@@ -45,6 +45,8 @@ if TYPE_CHECKING:
 
 RESTART_TIMEOUT_SECONDS = 60.0
 """How long a call that waits for a job goes on while the server is away."""
+_BUSY_SECONDS = 3600
+"""For how long a submission is sent again to a server that is past its capacity."""
 _RESUBMIT_SECONDS = 5.0
 _POLL_SECONDS = 0.5
 _LIVE_STATES = ("waiting", "running", "stopping")
@@ -148,7 +150,9 @@ class JobClient:
         headers = {"Idempotency-Key": quote(key, safe="/:@+=,")}
 
         def send() -> JobView:
-            return self._http.call(JobView, "POST", "/jobs", body=body, headers=headers)
+            return self._http.call(
+                JobView, "POST", "/jobs", body=body, headers=headers, patience=_BUSY_SECONDS
+            )
 
         with suppress(NoAnswer):
             return send()

@@ -1,7 +1,9 @@
 """HTTP to the server that leads, over TCP, TLS or a Unix socket."""
 
 import json
+import logging
 import os
+import random
 import socket
 import ssl
 import time
@@ -34,7 +36,9 @@ Fields = dict[str, Any]
 _PAGE_SIZE = 500
 _PROBE_SECONDS = 2.0
 _LEADER_CACHE_SECONDS = 1.0
-_MAX_BUSY_WAIT_SECONDS = 10.0
+_LEAST_BUSY_WAIT_SECONDS, _MAX_BUSY_WAIT_SECONDS = 0.02, 10.0
+_LEAST_TRIES = 3
+_QUIET_SECONDS = 10.0
 _MAX_IDLE_CONNECTIONS = 64
 _POOL_SECONDS = 3.0
 """Well below the time after which the server closes an idle connection."""
@@ -106,25 +110,23 @@ def _new_pool(endpoint: Endpoint, _process_id: int) -> urllib3.HTTPConnectionPoo
     return kind(endpoint.host, endpoint.port, maxsize=size)
 
 
-class _RetryWhenBusy(urllib3.Retry):
+def _retry_while_busy(
+    request: Callable[[], urllib3.BaseHTTPResponse], patience: float
+) -> urllib3.BaseHTTPResponse:
     """Only status 429 says that nothing was done, so nothing else is sent again."""
-
-    RETRY_AFTER_STATUS_CODES = frozenset({429})
-
-    def parse_retry_after(self, value: str) -> float:
-        return min(retry_after(value), _MAX_BUSY_WAIT_SECONDS)
-
-
-_RETRY_WHEN_BUSY = _RetryWhenBusy(
-    connect=False,
-    read=False,
-    other=0,
-    status=2,
-    status_forcelist={429},
-    allowed_methods=None,
-    backoff_factor=0.5,
-    raise_on_status=False,
-)
+    began, tries, has_warned = time.monotonic(), 1, False
+    while (response := request()).status == 429:
+        waited = time.monotonic() - began
+        if tries >= _LEAST_TRIES and waited >= patience:
+            break
+        if waited > _QUIET_SECONDS and not has_warned:
+            logging.getLogger(__name__).warning("The server is busy. Still trying.")
+            has_warned = True
+        pause = min(retry_after(response.headers.get("Retry-After", "1")), _MAX_BUSY_WAIT_SECONDS)
+        # Those who were refused together must not come back together.
+        time.sleep(max(pause, _LEAST_BUSY_WAIT_SECONDS) * random.uniform(1, 1.5))
+        tries += 1
+    return response
 
 
 class Transport:
@@ -187,16 +189,22 @@ class Transport:
         body: Fields | bytes | None = None,
         headers: dict[str, str] | None = None,
         min_timeout: float = 0,
+        patience: float = 0,
         root: str = "/v1",
     ) -> urllib3.BaseHTTPResponse:
-        """Parameters and fields that are None are left out. An error status is raised."""
+        """Parameters and fields that are None are left out. An error status is raised.
+
+        A busy server is asked three times, and then until `patience` seconds have passed.
+        """
         target = root + path + (f"?{urlencode(_given(query), doseq=True)}" if query else "")
         payload = json.dumps(_given(body)).encode() if isinstance(body, dict) else body
         all_headers = {"Content-Type": "application/json", **self.headers, **(headers or {})}
         timeout = max(self.timeout, min_timeout)
-        response = self._on_leader(
-            lambda endpoint: self._request(endpoint, method, target, timeout, all_headers, payload)
-        )
+
+        def request(endpoint: Endpoint) -> urllib3.BaseHTTPResponse:
+            return self._request(endpoint, method, target, timeout, all_headers, payload)
+
+        response = _retry_while_busy(lambda: self._on_leader(request), patience)
         if response.status >= 300:
             raise self.error(response.status, response.data)
         return response
@@ -217,7 +225,7 @@ class Transport:
                 endpoint.prefix + target,
                 payload,
                 {"User-Agent": USER_AGENT, **headers},
-                retries=_RETRY_WHEN_BUSY,
+                retries=False,
                 redirect=False,
                 timeout=timeout,
             )

@@ -154,8 +154,7 @@ def _public_routes(instance: Instance, metrics: Metrics, metrics_need_token: boo
         leader = instance.leader if instance.election.connected else None
         if metrics_need_token and leader:
             await authenticate(instance, request.scope)
-        return Response(
-            await run_in_threadpool(metrics.text, leader), media_type=CONTENT_TYPE_LATEST
-        )
+        text = await run_in_threadpool(metrics.text, leader, instance.submissions)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return routes

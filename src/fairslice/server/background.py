@@ -99,7 +99,7 @@ class Workers:
     """Each kind of slow work has its own processes, so that none waits for another kind."""
 
     def __init__(self, url: URL) -> None:
-        self.estimates = WorkerPool(url, "estimates", processes=2, max_calls=10)
+        self.estimates = WorkerPool(url, "estimates", processes=2, max_calls=8)
         self.reports = WorkerPool(url, "reports", processes=2, max_calls=8)
         self.replays = WorkerPool(url, "replays", processes=2, max_calls=6)
         self.backups = WorkerPool(url, "backups", processes=1, max_calls=2)

@@ -1,7 +1,8 @@
 """What routes are given: the leader's services, the caller, and shared parameter types."""
 
+import asyncio
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Protocol, TypeVar
 
@@ -19,6 +20,7 @@ from fairslice.server.auth.sessions import Credential, Sessions
 from fairslice.server.background import Workers
 from fairslice.server.control.election import Election
 from fairslice.server.control.loop import ControlLoop
+from fairslice.server.limits import SubmissionQueue
 from fairslice.server.options import ServeOptions
 from fairslice.server.validation import MAX_ID, Label
 from fairslice.store.database import Database
@@ -28,6 +30,8 @@ if TYPE_CHECKING:
 
 
 Feature = TypeVar("Feature")
+_MAX_CHANGES = 16
+"""Each waits for the control loop in one of the server's 40 threads, and reads need some too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +62,8 @@ class Instance:
     oidc: "OidcProvider | None"
     leader: LeaderServices | None = None
     url: str = ""
+    submissions: SubmissionQueue = field(default_factory=SubmissionQueue)
+    change_slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_CHANGES))
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -28,6 +28,7 @@ from fairslice.scheduler import Scheduler
 from fairslice.server.budgets.usage import budget_views
 from fairslice.server.context import LeaderServices
 from fairslice.server.control.transaction import Transaction
+from fairslice.server.limits import SubmissionQueue
 from fairslice.server.nodes import repair_counts
 from fairslice.server.planning.plan import Planning
 from fairslice.server.services.controller import ServiceStatus
@@ -84,13 +85,14 @@ class Metrics:
 
         return counted
 
-    def text(self, leader: LeaderServices | None) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_ClusterCollector(leader))
+    def text(self, leader: LeaderServices | None, submissions: SubmissionQueue) -> bytes:
+        collector = _ClusterCollector(leader, submissions)
+        return generate_latest(self._registry) + generate_latest(collector)
 
 
 class _ClusterCollector(Collector):
-    def __init__(self, leader: LeaderServices | None) -> None:
-        self._leader = leader
+    def __init__(self, leader: LeaderServices | None, submissions: SubmissionQueue) -> None:
+        self._leader, self._submissions = leader, submissions
 
     def collect(self) -> Iterator[Metric]:
         leader = self._leader
@@ -99,6 +101,11 @@ class _ClusterCollector(Collector):
             "1 while this server leads and can write.",
             (),
             {(): bool(leader and leader.loop.healthy)},
+        )
+        queue = self._submissions
+        yield _gauge("submissions_waiting", "Those not yet served.", (), {(): queue.waiting})
+        yield CounterMetricFamily(
+            "fairslice_submissions_refused", "Those refused for lack of capacity.", queue.refused
         )
         with suppress(Unavailable):
             if leader:

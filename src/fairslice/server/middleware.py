@@ -4,10 +4,8 @@ The middleware finds the leader, authenticates the caller, and limits the rate a
 """
 
 import asyncio
-import time
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, nullcontext
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 from starlette.datastructures import URL, Headers
@@ -17,7 +15,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from fairslice.clock import wall_clock
 from fairslice.model.errors import (
     FairsliceError,
-    TooBusy,
     TooLarge,
     Unauthenticated,
     Unavailable,
@@ -29,57 +26,16 @@ from fairslice.model.people import Person, run_behind
 from fairslice.server.auth.directory import HOW_TO_SIGN_IN, unix_name_of
 from fairslice.server.auth.sessions import Credential
 from fairslice.server.context import Call, Instance, LeaderServices
+from fairslice.server.limits import RateLimiter
 from fairslice.server.listeners import Peer
 from fairslice.server.validation import WITHOUT_NUL, Body
 from fairslice.store import jobs
 from fairslice.store.people import digest_of, token_behind
 
-_MAX_CONCURRENT = 8
-_MAX_WAITING = 200
-_BURST_SECONDS = 2
 MAX_BODY_BYTES = 4 << 20
 _SIGN_IN = "/oidc/device"
-_NEW_WORK = ("/v1/jobs", "/v1/services")
-
-
-@dataclass(slots=True)
-class _TokenBucket:
-    left: float
-    counted_at: float
-    in_flight: int = 0
-    slots: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_MAX_CONCURRENT))
-
-
-class RateLimiter:
-    """For one event loop. Each person has a rate, and a few requests served at a time."""
-
-    def __init__(self, per_second: int) -> None:
-        self._per_second = per_second
-        self._buckets: dict[str, _TokenBucket] = {}
-
-    def count(self, person: str) -> _TokenBucket:
-        now, burst = time.monotonic(), _BURST_SECONDS * self._per_second
-        own = self._buckets.get(person) or self._buckets.setdefault(
-            person, _TokenBucket(burst, now)
-        )
-        own.left = min(burst, own.left + (now - own.counted_at) * self._per_second)
-        own.counted_at = now
-        if own.left < 1:
-            raise TooBusy(f"One person may make {self._per_second} requests a second. Slow down.")
-        if own.in_flight >= _MAX_WAITING:
-            raise TooBusy(f"You have {_MAX_WAITING} requests waiting. Send fewer at a time.")
-        own.left -= 1
-        return own
-
-    @asynccontextmanager
-    async def slot_for(self, person: str) -> AsyncIterator[None]:
-        own = self.count(person)
-        own.in_flight += 1
-        try:
-            async with own.slots:
-                yield
-        finally:
-            own.in_flight -= 1
+_JOBS = "/v1/jobs"
+_NEW_WORK = (_JOBS, "/v1/services")
 
 
 def error_response(
@@ -95,7 +51,9 @@ class RequestMiddleware:
     def __init__(self, app: ASGIApp, instance: Instance) -> None:
         self._app = app
         self.instance = instance
-        self._rate_limiter = RateLimiter(instance.options.requests_per_second)
+        self._rate_limiter = RateLimiter(instance.options.requests_per_second, "requests")
+        # Apart, so that whoever floods the server can still list and cancel what they have sent.
+        self._submission_limiter = RateLimiter(instance.options.requests_per_second, "submissions")
 
     def covers(self, path: str) -> bool:
         return path.startswith("/v1/") or path == _SIGN_IN
@@ -123,8 +81,16 @@ class RequestMiddleware:
             is_archive = scope["path"].startswith("/v1/jobs/snapshots/")
             limit = MAX_ARCHIVE_BYTES if is_archive else MAX_BODY_BYTES
             _check_size(int(Headers(scope=scope).get("content-length", 0)), limit)
+            if call and is_new_work and scope["path"] == _JOBS:
+                async with self._submission_limiter.slot_for(call.person.name):
+                    size, receive = await _whole_body(receive, limit)
+                async with self.instance.submissions.turn_for(call.person.name, size):
+                    return await self._app(scope, receive, send)
             async with self._rate_limiter.slot_for(call.person.name) if call else nullcontext():
-                return await self._app(scope, await _whole_body(receive, limit), send)
+                _, receive = await _whole_body(receive, limit)
+                is_change = call and scope["method"] not in ("GET", "HEAD")
+                async with self.instance.change_slots if is_change else nullcontext():
+                    return await self._app(scope, receive, send)
         except FairsliceError as refusal:
             return await self.refuse(scope, refusal)(scope, receive, send)
 
@@ -218,8 +184,8 @@ def _check_size(size: int, limit: int) -> None:
         raise TooLarge(f"The request is larger than the limit of {limit >> 20} MiB.")
 
 
-async def _whole_body(receive: Receive, limit: int) -> Receive:
-    """A body may come in chunks, with no length declared."""
+async def _whole_body(receive: Receive, limit: int) -> tuple[int, Receive]:
+    """Its size, and a way to receive it again. It may come in chunks, with no length declared."""
     body = bytearray()
     while True:
         message = await receive()
@@ -232,7 +198,7 @@ async def _whole_body(receive: Receive, limit: int) -> Receive:
     async def again() -> Message:
         return unread.pop() if unread else await receive()
 
-    return again
+    return len(body), again
 
 
 def describe_invalid(error: Mapping[str, Any]) -> str:

@@ -65,7 +65,7 @@ class RecentHistory:
 def what_if(workers: WorkerPool, new: BudgetTree) -> WhatIf:
     history = workers.run(recent_history)
     trees = (history.lab.budgets, new)
-    before, after = workers.run_each(_outcomes, [(history, tree) for tree in trees])
+    before, after = workers.run_each(outcomes_under, [(history, tree) for tree in trees])
     return WhatIf(len(history.jobs), history.span, before, after)
 
 
@@ -98,7 +98,9 @@ def recent_history(database: Database) -> RecentHistory:
     return RecentHistory(present, jobs, since, now - since, work, done_before)
 
 
-def _outcomes(_: Database, recent: RecentHistory, budgets: BudgetTree) -> dict[int, BudgetOutcome]:
+def outcomes_under(
+    _: Database, recent: RecentHistory, budgets: BudgetTree
+) -> dict[int, BudgetOutcome]:
     open_grants = tuple(g for g in recent.lab.grants if not budgets[g.budget_id].closed)
     world, until = replace(recent.lab, budgets=budgets, grants=open_grants), recent.span
     histories = replay(world, recent.rows(world), until=until).histories

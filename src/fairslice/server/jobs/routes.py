@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from starlette.concurrency import run_in_threadpool
 
 from fairslice.clock import wall_clock
@@ -27,6 +27,7 @@ from fairslice.scheduler import Scheduler
 from fairslice.scheduler.explain import Reason
 from fairslice.server.auth.access import require_may_manage, require_owner
 from fairslice.server.context import (
+    Call,
     Caller,
     CurrentCall,
     Cursor,
@@ -39,10 +40,10 @@ from fairslice.server.context import (
 from fairslice.server.control.transaction import Transaction
 from fairslice.server.jobs import arrays, changes, estimates, requeue, snapshots, submission
 from fairslice.server.jobs.forecasts import forecast_of
-from fairslice.server.jobs.request import JobSubmission
+from fairslice.server.jobs.request import JobSubmission, parse_array
 from fairslice.server.jobs.views import JobListCache, JobPresenter, as_json, page_as_json
 from fairslice.server.planning.plan import Planning
-from fairslice.server.validation import Id, Label, Moment
+from fairslice.server.validation import Id, Label, Moment, parsed
 from fairslice.store import jobs
 from fairslice.store.jobs import JobFilter, StoredJob
 
@@ -59,16 +60,15 @@ router.include_router(snapshots.router)
 @router.post("", status_code=201, response_model=JobView)
 async def submit_job(
     request: JobSubmission,
-    server: Server,
-    caller: Caller,
-    call: CurrentCall,
+    connection: Request,
     idempotency_key: Annotated[Label | None, Header(min_length=1, max_length=200)] = None,
 ) -> Response:
     """A job array returns its first task. The same Idempotency-Key again returns the same job."""
-    launch, max_jobs = (
-        submission.launch_of(request, caller, server),
-        server.options.max_jobs_per_person,
-    )
+    # Taken by hand, because each of FastAPI's dependencies costs more than this route's own code.
+    call: Call = connection.scope["call"]
+    server, caller = call.leader, call.person
+    launch = submission.launch_of(request, caller, server)
+    max_jobs = server.options.max_jobs_per_person
     forecast = None
     if request.forecast is not None:
         forecast = await run_in_threadpool(forecast_of, request, server, caller)
@@ -88,6 +88,8 @@ async def submit_job(
         return _presenter(server, caller).view(replace(stored, runs=runs), scheduler.reason(job.id))
 
     shown = await server.loop.change_then(accept, show, call.token_digest)
+    if array := parsed(request, "array", parse_array):
+        connection.app.state.instance.submissions.count_jobs(caller.name, len(array[0]) - 1)
     if isinstance(shown, int):
         await run_in_threadpool(server.feature(Planning).catch_up)
         shown = await run_in_threadpool(get_job, shown, server, caller)
