@@ -11,28 +11,32 @@ import urllib3
 from fairslice.client import Client
 from fairslice.model.errors import TooBusy
 from fairslice.server.limits import (
-    MAX_SUBMISSIONS_SERVED,
     MAX_WAITING_IN_BURST,
     MAX_WAITING_PAST_CAPACITY,
+    SUBMISSIONS_SERVED,
     SubmissionQueue,
 )
 from tests.support import fork_server
 from tests.support.server import eventually
 
-ROOM = MAX_SUBMISSIONS_SERVED + MAX_WAITING_PAST_CAPACITY
+ROOM = SUBMISSIONS_SERVED + MAX_WAITING_PAST_CAPACITY
 JOB = {"command": ["sleep", "600"], "directory": "/", "gpus": 8}
-# No decision ends while the file exists, every queue counts as lasting, and nothing times out.
+# No decision ends while the file exists, every queue counts as lasting, and no limit is timed.
 SLOW_DECISIONS = """
 import os, time
 from fairslice.scheduler import Scheduler
 from fairslice.server import limits
 from fairslice.server.control import loop
 limits._LONGEST_BURST_SECONDS, limits._MAX_WAIT_SECONDS, loop._TIMEOUT_SECONDS = 0, 600, 600
-def decide(*arguments, quickly=Scheduler.decide, **options):
-    while os.path.exists({file!r}):
-        time.sleep(0.02)
-    return quickly(*arguments, **options)
-Scheduler.decide = decide
+loop.ControlLoop.commit_seconds = 0
+def slowly(step):
+    def wait_first(*arguments):
+        while os.path.exists({file!r}):
+            time.sleep(0.02)
+        return step(*arguments)
+    return wait_first
+Scheduler.decide = slowly(Scheduler.decide)
+loop.need_a_pass = slowly(loop.need_a_pass)
 """
 
 
@@ -99,16 +103,16 @@ class Senders:
         self.queue = SubmissionQueue(lambda: self.now)
         self._go, self._tasks = asyncio.Event(), []
 
-    async def send(self, person, count=1, size=100):
-        tasks = [asyncio.create_task(self._one(person, size)) for _ in range(count)]
+    async def send(self, person, count=1, size=100, commit_seconds=0):
+        tasks = [asyncio.create_task(self._one(person, size, commit_seconds)) for _ in range(count)]
         self._tasks += tasks
         for _ in range(5):
             await asyncio.sleep(0)
         return tasks
 
-    async def _one(self, person, size):
+    async def _one(self, person, *terms):
         try:
-            async with self.queue.turn_for(person, size):
+            async with self.queue.turn_for(person, *terms):
                 self.served.append(person)
                 await self._go.wait()
         except TooBusy:
@@ -144,7 +148,7 @@ def test_a_burst_waits_and_only_a_queue_that_lasts_is_cut():
 def test_an_arrays_tasks_count_as_sent_and_large_bodies_cannot_fill_the_memory():
     async def scenario(senders):
         senders.queue.count_jobs("arrays", 1000)
-        await senders.send("ada", MAX_SUBMISSIONS_SERVED + 15, size=4 << 20)
+        await senders.send("ada", SUBMISSIONS_SERVED + 15, size=4 << 20)
         await senders.send("arrays", size=4 << 20)
         await senders.send("ada", 2, size=4 << 20)
         assert senders.refused == ["arrays", "ada"]
@@ -155,12 +159,21 @@ def test_an_arrays_tasks_count_as_sent_and_large_bodies_cannot_fill_the_memory()
 
 def test_a_caller_who_gives_up_leaves_no_place_taken():
     async def scenario(senders):
-        for task in await senders.send("ada", 3 * MAX_SUBMISSIONS_SERVED):
+        for task in await senders.send("ada", 3 * SUBMISSIONS_SERVED):
             task.cancel()
         await senders.finish()
         senders.served.clear()
         await senders.send("bo", 20)
-        assert senders.served == ["bo"] * MAX_SUBMISSIONS_SERVED
+        assert senders.served == ["bo"] * SUBMISSIONS_SERVED
+        await senders.finish()
+
+    asyncio.run(scenario(Senders()))
+
+
+def test_more_share_a_commit_that_is_slow():
+    async def scenario(senders):
+        await senders.send("ada", 100, commit_seconds=0.0305)
+        assert len(senders.served) == SUBMISSIONS_SERVED + 30
         await senders.finish()
 
     asyncio.run(scenario(Senders()))

@@ -3,6 +3,7 @@
 The engine is the real local one.
 """
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -20,6 +21,7 @@ from fairslice.model.launch import Launch
 from fairslice.model.nodes import Node
 from fairslice.model.requests import JobRequest
 from fairslice.model.resources import Resources
+from fairslice.model.units import HOUR
 from fairslice.scheduler.follower import Follower
 from fairslice.server.control.loop import ControlLoop
 from fairslice.store import jobs, lab, lease, records
@@ -106,6 +108,22 @@ def test_reads_see_every_commit_and_do_not_wait_for_the_next(rig):
     with rig.held(lambda transaction: transaction.scheduler.cancel(1)):
         assert rig.loop.read(reason_codes) == dict.fromkeys(range(1, 21), "held")
     assert list(rig.loop.read(reason_codes)) == list(range(2, 21))
+
+
+def test_jobs_that_only_join_a_line_are_stored_without_a_cycle_each(rig, monkeypatch):
+    monkeypatch.setattr("fairslice.server.control.loop._MAX_CYCLE_DELAY", HOUR)
+    rig.loop.change(lambda each: each.scheduler.drain(each.scheduler.nodes()[0].node.name))
+    cycles = {}
+    rig.loop.observers.append(
+        lambda each, _: cycles.update({job.id: len(each.cycles) for job in each.new_jobs.accepted})
+    )
+    for _ in range(5):
+        asyncio.run(rig.loop.submit(rig.submit, lambda *_: None))
+    assert rig.loop.read(reason_codes) == dict.fromkeys(range(1, 6), "nodes_out")
+    rig.loop.change(lambda each: each.scheduler.resume(each.scheduler.nodes()[0].node.name))
+    # A report of the engine may share a transaction with one of them.
+    assert (cycles[1], min(cycles.values())) == (1, 0)
+    assert [rig.ended(job_id).job.state for job_id in cycles] == ["succeeded"] * 5
 
 
 def test_a_slow_read_does_not_hold_up_the_loop(rig):

@@ -198,7 +198,7 @@ class Follower(Scheduler):
         state, is_reshaped = self._state, False
         for name, node in nodes.items():
             host = state.hosts.get(name)
-            is_reshaped |= _outline(host and host.node) != _outline(node)
+            is_reshaped |= _outline(host.node if host else None) != _outline(node)
             if host and (node is None or node.pool != host.node.pool):
                 state.pools[host.node.pool].hosts.remove(host)
                 state.silent_hosts.discard(host)

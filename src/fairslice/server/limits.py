@@ -14,8 +14,9 @@ _MAX_SERVED_PER_PERSON = 8
 _MAX_WAITING_PER_PERSON = 200
 _BURST_SECONDS = 2
 
-MAX_SUBMISSIONS_SERVED = 8
+SUBMISSIONS_SERVED, _MAX_SUBMISSIONS_SERVED = 8, 128
 """More would share a commit, but every read and cancel would share the CPU with them."""
+_SECONDS_PER_SUBMISSION = 0.001
 MAX_WAITING_IN_BURST, MAX_WAITING_PAST_CAPACITY = 1000, 32
 _MAX_WAITING_BYTES = 64 << 20
 _MAX_WAIT_SECONDS = 10
@@ -89,15 +90,20 @@ class SubmissionQueue:
         self._sent: dict[str, float] = defaultdict(float)
         """Each person's jobs, fading with time."""
         self._faded_at = self._empty_at = clock()
-        self._served = self._bytes = 0
+        self._served = self._places = self._bytes = 0
         self.waiting = 0
         self.refused = 0
 
     @asynccontextmanager
-    async def turn_for(self, person: str, size: int) -> AsyncIterator[None]:
+    async def turn_for(
+        self, person: str, size: int, commit_seconds: float = 0
+    ) -> AsyncIterator[None]:
         """`size` is that of the request's body, which is in memory while it waits."""
         self._fade()
-        if self._served < MAX_SUBMISSIONS_SERVED:
+        # On a slow disk, as many more as can be prepared while a commit takes its time.
+        more = int(commit_seconds / _SECONDS_PER_SUBMISSION)
+        self._places = min(SUBMISSIONS_SERVED + more, _MAX_SUBMISSIONS_SERVED)
+        if self._served < self._places and not self._queues:
             self._admit(person)
         elif not await self._wait(person, size):
             self.refused += 1
@@ -140,7 +146,7 @@ class SubmissionQueue:
 
     def _pass_turn_on(self) -> None:
         self._served -= 1
-        if self._queues:
+        while self._queues and self._served < self._places:
             self._admit(lightest := min(self._queues, key=self._sent.__getitem__))
             self._answer(lightest, self._queues[lightest][0], True)
 

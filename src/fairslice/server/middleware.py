@@ -84,7 +84,8 @@ class RequestMiddleware:
             if call and is_new_work and scope["path"] == _JOBS:
                 async with self._submission_limiter.slot_for(call.person.name):
                     size, receive = await _whole_body(receive, limit)
-                async with self.instance.submissions.turn_for(call.person.name, size):
+                queue, commit_seconds = self.instance.submissions, call.leader.loop.commit_seconds
+                async with queue.turn_for(call.person.name, size, commit_seconds):
                     return await self._app(scope, receive, send)
             async with self._rate_limiter.slot_for(call.person.name) if call else nullcontext():
                 _, receive = await _whole_body(receive, limit)

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -58,11 +59,19 @@ def serve(options: ServeOptions, add_dashboard: Callable[[ASGIApp, Instance], AS
         candidate = _Candidate(instance, database, make_engine, listeners, metrics)
         candidate.start()
         stack.callback(candidate.stop)
-        gc.freeze()  # Spares every full collection a walk over the imported libraries.
+        _keep_pauses_short()
         listeners.run(metrics.counting(add_dashboard(api, instance)))
     if candidate.failure:
         raise candidate.failure
     log.info("Stopped. Running jobs go on, and are picked up at the next start.")
+
+
+def _keep_pauses_short() -> None:
+    gc.freeze()  # Spares every full collection a walk over the imported libraries.
+    # A full collection walks the whole queue, and by default comes every few thousand jobs.
+    gc.set_threshold(2000, 10, 100)
+    # A read needs the GIL many times, and waits this long each time that a decision has it.
+    sys.setswitchinterval(0.001)
 
 
 def _oidc_provider(options: OidcOptions) -> "OidcProvider":

@@ -1,9 +1,11 @@
 """Opens a SQLite or PostgreSQL database, and creates or upgrades its schema."""
 
 import ctypes
+import math
 import os
 import shutil
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,7 +23,14 @@ from sqlalchemy import (
     make_url,
     select,
 )
-from sqlalchemy.exc import ArgumentError, DBAPIError, InterfaceError, OperationalError
+from sqlalchemy.exc import (
+    ArgumentError,
+    DBAPIError,
+    InterfaceError,
+    InvalidatePoolError,
+    OperationalError,
+)
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from fairslice.model.errors import InvalidInput, Unavailable, missing_extra
 from fairslice.store import schema
@@ -49,11 +58,13 @@ _POSTGRES_OPTIONS = {
 _ENGINE_OPTIONS = {
     "hide_parameters": True,
     "pool_size": 16,
+    "pool_use_lifo": True,
     # Threads bound the connections. A heartbeat must never wait behind requests for one.
     "max_overflow": -1,
     # A row has several small JSON values, and `json.loads` was a third of the time to read it.
     "json_deserializer": from_json,
 }
+_PING_AFTER_SECONDS = 0.02
 _MIGRATION_LOCK = 0x66616972
 _MAX_RESERVED_WAL_BYTES = 16 << 20
 _FALLOC_FL_KEEP_SIZE = 1
@@ -172,6 +183,21 @@ class Database:
             ) from None
 
 
+@contextmanager
+def pipelined(connection: Connection) -> Iterator[None]:
+    """For writes whose results nobody reads. PostgreSQL gets them in one round trip."""
+    if connection.dialect.name != "postgresql":
+        yield
+        return
+    driver: Any = connection.connection.driver_connection
+    try:
+        with driver.pipeline():
+            yield
+    except (driver.OperationalError, driver.InterfaceError) as error:
+        connection.invalidate()
+        raise OperationalError(None, None, error) from error
+
+
 def _create_schema(connection: Connection) -> None:
     # A table of the same name that is already there belongs to another program, and is an error.
     schema.metadata.create_all(connection, checkfirst=False)
@@ -220,9 +246,24 @@ def checked_url(url: str | URL) -> URL:
 def _open_postgres(url: URL) -> Engine:
     options = {name: value for name, value in _POSTGRES_OPTIONS.items() if name not in url.query}
     try:
-        return create_engine(url, pool_pre_ping=True, connect_args=options, **_ENGINE_OPTIONS)
+        engine = create_engine(url, connect_args=options, **_ENGINE_OPTIONS)
     except ImportError:
         raise missing_extra("PostgreSQL", "postgres") from None
+
+    @event.listens_for(engine, "checkin")
+    def note_use(_: Any, record: ConnectionPoolEntry) -> None:
+        record.info["used_at"] = time.monotonic()
+
+    @event.listens_for(engine, "checkout")
+    def ping_if_idle(connection: Any, record: ConnectionPoolEntry, _: Any) -> None:
+        """As `pool_pre_ping`, but a connection that has just worked is spared the round trip."""
+        if time.monotonic() - record.info.get("used_at", math.inf) > _PING_AFTER_SECONDS:
+            try:
+                engine.dialect.do_ping(connection)
+            except engine.dialect.loaded_dbapi.Error as error:
+                raise InvalidatePoolError from error
+
+    return engine
 
 
 def _open_sqlite(url: URL) -> Engine:

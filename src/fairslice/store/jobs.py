@@ -1,5 +1,6 @@
 """Stores and finds jobs, with what the scheduler does not see: name, command and environment."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -10,7 +11,9 @@ from sqlalchemy import (
     Executable,
     Integer,
     Select,
+    Text,
     bindparam,
+    cast,
     delete,
     func,
     insert,
@@ -174,7 +177,8 @@ def get_jobs(connection: Connection, job_ids: Sequence[int]) -> dict[int, Stored
 
 def list_revisions(connection: Connection, wanted: JobFilter, limit: int) -> list[tuple[int, int]]:
     """The id and the revision of each job that matches."""
-    return [(row[0], row[1]) for row in connection.execute(_revisions(wanted, limit)).all()]
+    text = connection.scalar(_revisions(wanted, limit))
+    return sorted(map(tuple, json.loads(f"[{text or ''}]")), reverse=wanted.newest_first)
 
 
 @lru_cache(1024)
@@ -183,7 +187,10 @@ def _revisions(wanted: JobFilter, limit: int) -> Executable:
     # Ordered by id alone, PostgreSQL would walk through all of history to find the live jobs.
     columns = [jobs.c.ended_at, jobs.c.id] if wanted.is_for_live_jobs else [jobs.c.id]
     order = [column.desc() if wanted.newest_first else column for column in columns]
-    return _filtered(select(jobs.c.id, jobs.c.revision).order_by(*order), wanted).limit(limit)
+    pair = "[" + cast(jobs.c.id, Text) + "," + cast(jobs.c.revision, Text) + "]"
+    page = _filtered(select(pair.label("pair")).order_by(*order), wanted).limit(limit).subquery()
+    # All in one row: SQLite gives the GIL up for each, and on a busy server must queue for it.
+    return select(func.aggregate_strings(page.c.pair, ","))
 
 
 def names_of(connection: Connection, wanted: JobFilter) -> dict[int, str]:

@@ -6,6 +6,7 @@ That is the values given with --env that do not look secret, and 16 bits of each
 import re
 import zlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, insert, select
@@ -27,8 +28,14 @@ class KeptVariables(NamedTuple):
     """With the `checksum` of each."""
 
 
+@lru_cache(4096)
+def _is_secret_name(name: str) -> bool:
+    """Nearly every submission has the same few dozen."""
+    return bool(_SECRET_NAME.search(name))
+
+
 def checksum(name: str, value: str) -> int | None:
-    if _SECRET_NAME.search(name):
+    if _is_secret_name(name):
         return None
     return zlib.crc32(value.encode(errors="surrogateescape")) & 0xFFFF
 
@@ -40,10 +47,10 @@ def save(connection: Connection, launches: Mapping[int, Launch]) -> None:
 
 
 def _kept(launch: Launch) -> dict[str, Any]:
-    kept = KeptVariables({}, {})
+    kept, given = KeptVariables({}, {}), set(launch.set_variables)
     for name, value in launch.environment.items():
-        if name in launch.set_variables:
-            is_secret = _SECRET_NAME.search(name) or _SECRET_VALUE.search(value)
+        if name in given:
+            is_secret = _is_secret_name(name) or _SECRET_VALUE.search(value)
             kept.given[name] = None if is_secret or not is_unicode(value) else value
         elif is_unicode(name):
             kept.inherited[name] = checksum(name, value)

@@ -18,5 +18,5 @@ def _sum_next_week(server: LeaderServices) -> bool:
         if not usage_totals.is_behind(connection, wall_clock()):
             return False
     until = server.loop.change(lambda each: usage_totals.begin_summing(each.connection, each.now))
-    made = server.workers.run(usage_totals.sum_next_rows, until)
+    made = server.workers.reports.run(usage_totals.sum_next_rows, until)
     return server.loop.change(lambda each: usage_totals.add_rows(each.connection, made))

@@ -40,7 +40,7 @@ def get_statement(
         with server.database.reading() as connection:
             statement = statements.closed_statement(connection, chosen.month)
     else:
-        statement = server.workers.run(statements.open_statement, chosen.month, now)
+        statement = server.workers.reports.run(statements.open_statement, chosen.month, now)
     path = _path_then(budget.strip("/"), statement, server.loop.budgets) if budget else None
     return statement_view(statement, now, path, person, pool)
 
@@ -52,7 +52,7 @@ def close_due_month(server: LeaderServices) -> bool:
     if not oldest or now < oldest[0].until + CLOSING_DELAY:
         return False
     server.loop.change(lambda each: statements.fix_ended_months(each.connection, each.now))
-    statement = server.workers.run(statements.open_statement, oldest[0].month, now)
+    statement = server.workers.reports.run(statements.open_statement, oldest[0].month, now)
     server.loop.change(lambda each: statements.close(each.connection, statement))
     return True
 

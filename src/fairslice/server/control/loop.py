@@ -8,6 +8,7 @@ import asyncio
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -25,21 +26,25 @@ from fairslice.model.budgets import BudgetTree
 from fairslice.model.errors import FairsliceError, NoAnswer, ServerFault, Unavailable
 from fairslice.model.runs import RunKey
 from fairslice.model.settings import Settings
-from fairslice.model.units import NEVER, SECOND
+from fairslice.model.units import NEVER, SECOND, Millis
 from fairslice.scheduler import Scheduler
+from fairslice.scheduler.arrivals import need_a_pass
 from fairslice.scheduler.follower import Follower, Update
 from fairslice.server.auth.directory import Directory
 from fairslice.server.control.dispatch import Dispatcher
 from fairslice.server.control.published import PublishedState
 from fairslice.server.control.reconcile import Rebuilt, apply_constraints, rebuild
 from fairslice.server.control.transaction import Transaction, log_entries
-from fairslice.store import lease, people, state
+from fairslice.store import lease, state
 from fairslice.store.database import Database, DatabaseAway
 
 _RETRY = SECOND
 _SCRUB_DELAY = SECOND // 4
+_MAX_CYCLE_DELAY = SECOND // 4
+_LONGEST_DELAY = 30 * SECOND
 _MAX_SLEEP = 5 * SECOND
 _TIMEOUT_SECONDS = 20
+_COMMITS_TIMED = 15
 _MAX_COMMIT_SECONDS = 0.5
 _OUTAGES = (Unavailable, lease.LeaseLost)
 _OWN_FAULT = (
@@ -54,8 +59,7 @@ log = logging.getLogger(__name__)
 class _Change:
     apply: Callable[[Transaction], Any]
     then: Callable[[Scheduler, Any], Any] = lambda _, outcome: outcome
-    token_digest: str | None = None
-    """It is stored with the jobs that the change submits."""
+    only_submits: bool = False
     future: Future[Any] = field(default_factory=Future)
 
 
@@ -78,9 +82,11 @@ class ControlLoop:
         self._inbox: SimpleQueue[_Change | list[EngineEvent]] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="control-loop", daemon=True)
         self._scheduler: Scheduler | None = None
+        self._next_job_id: int | None = None
         self._published: PublishedState | None = None
         self._in_step = threading.Event()
-        """Clear from just before a commit until it is published."""
+        """Clear from just before a commit until it is published, unless it only adds jobs."""
+        self._commit_times = deque([0.0], maxlen=_COMMITS_TIMED)
         self._wake_at = self._scrub_at = NEVER
         self._stopping = self._committing = self._is_stale = False
         self._failure: Exception | None = None
@@ -119,6 +125,12 @@ class ControlLoop:
         since = self._busy_since
         return 0 if since is None else time.monotonic() - since
 
+    @property
+    def commit_seconds(self) -> float:
+        """How long the database takes to make a commit durable, these days."""
+        times = sorted(self._commit_times)
+        return times[len(times) // 4]
+
     def start(self) -> None:
         """Reconcile with the engine before any call is accepted."""
         self._transact_or_bisect([], [])
@@ -154,14 +166,11 @@ class ControlLoop:
                     break
         raise _abandon(change)
 
-    async def change_then(
-        self,
-        apply: Callable[[Transaction], Any],
-        then: Callable[[Scheduler, Any], T],
-        token_digest: str | None,
+    async def submit(
+        self, apply: Callable[[Transaction], Any], then: Callable[[Scheduler, Any], T]
     ) -> T:
-        """For the busiest route: it holds no thread, and `then` sees the state after the cycle."""
-        self._inbox.put(change := _Change(apply, then, token_digest))
+        """A change that only adds jobs. It holds no thread, and `then` sees the committed state."""
+        self._inbox.put(change := _Change(apply, then, only_submits=True))
         try:
             result: T = await asyncio.wait_for(asyncio.wrap_future(change.future), _TIMEOUT_SECONDS)
         except TimeoutError:
@@ -248,7 +257,7 @@ class ControlLoop:
             with self._database.writing() as connection:
                 transaction, unknown_runs = self._begin(connection, events, drop_bad_events)
                 transaction.scheduler.paused = self.paused
-                outcomes = _apply(changes, transaction)
+                outcomes = [_outcome(change, transaction) for change in changes]
                 directory = self.directory
                 if transaction.people_changed:
                     directory = Directory.load(connection)
@@ -256,16 +265,19 @@ class ControlLoop:
                 if not self.awaits_review:
                     changed = [*transaction.new_jobs.accepted, *transaction.scheduler.changed_jobs]
                     apply_constraints(transaction, self._engine, changed)
-                transaction.run_cycle()
+                wake_at = self._decide(transaction, changes, events)
                 published, update = self._to_publish(transaction)
-                self._committing = True
-                self._in_step.clear()
-                until_published.callback(self._in_step.set)
+                self._committing, commit_began = True, time.monotonic()
+                if update.changed.changed_anything or published is not self._published:
+                    self._in_step.clear()
+                    until_published.callback(self._in_step.set)
+            self._commit_times.append(time.monotonic() - commit_began)
             published.add(update)
             # Only the cluster knows which of the jobs that were held there are free to start.
             enabled = self.directory.disabled - directory.disabled
             self._is_stale = bool(enabled) and isinstance(self._engine, OutsideJobs)
-            scheduler, self._wake_at = transaction.scheduler, transaction.wake_at
+            scheduler, self._wake_at = transaction.scheduler, wake_at
+            self._next_job_id = transaction.new_jobs.known_next_id
             self._published, self._scheduler, self.directory = published, scheduler, directory
             self.budgets, self.settings = scheduler.budgets, scheduler.settings
             self._committing, self._failure = False, None
@@ -280,6 +292,23 @@ class ControlLoop:
                 _answer(change, scheduler, outcome)
         for observe in self.observers:
             _guarded(observe, transaction, time.monotonic() - began)
+
+    def _decide(
+        self, transaction: Transaction, changes: list[_Change], events: list[EngineEvent]
+    ) -> Millis:
+        """Return when to decide next. Jobs that only join a line need no cycle each."""
+        scheduler = transaction.scheduler
+        if (
+            events
+            or not all(change.only_submits for change in changes)
+            or scheduler is not self._scheduler
+            or max(scheduler.now, wall_clock()) >= self._wake_at
+            or need_a_pass(scheduler, transaction.new_jobs.accepted)
+        ):
+            transaction.run_cycle()
+            return transaction.cycles[-1].wake_at or NEVER
+        transaction.new_jobs.store()
+        return min(self._wake_at, scheduler.now + _MAX_CYCLE_DELAY)
 
     def _to_publish(self, transaction: Transaction) -> tuple[PublishedState, Update]:
         """Only what has changed, unless the scheduler itself was built again."""
@@ -302,7 +331,10 @@ class ControlLoop:
         state.remove_from_outbox(connection, self._dispatcher.done)
         if (scheduler := self._scheduler) and not self._is_stale:
             scheduler.advance(now)
-            transaction = Transaction(connection, scheduler)
+            if now > self._wake_at + _LONGEST_DELAY:
+                # This process was frozen, and the engine has yet to say what happened meanwhile.
+                scheduler.engine_was_away()
+            transaction = Transaction(connection, scheduler, self._next_job_id)
             transaction.apply(events)
             return Rebuilt(transaction, set())
         self._dispatcher.has_work = True
@@ -336,20 +368,11 @@ class ControlLoop:
             self._scrub_at = wall_clock() + _MAX_SLEEP
 
 
-def _apply(changes: list[_Change], transaction: Transaction) -> list[Any]:
-    """The outcome or the refusal of each."""
-    outcomes, accepted = [], transaction.new_jobs.accepted
-    digests: dict[int, str] = {}
-    for change in changes:
-        earlier = len(accepted)
-        try:
-            outcomes.append(change.apply(transaction))
-        except FairsliceError as refusal:
-            outcomes.append(refusal)
-        if change.token_digest:
-            digests |= {job.id: change.token_digest for job in accepted[earlier:]}
-    people.note_tokens_of_jobs(transaction.connection, digests)
-    return outcomes
+def _outcome(change: _Change, transaction: Transaction) -> Any:
+    try:
+        return change.apply(transaction)
+    except FairsliceError as refusal:
+        return refusal
 
 
 def _answer(change: _Change, scheduler: Scheduler, outcome: Any) -> None:

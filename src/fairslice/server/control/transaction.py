@@ -27,54 +27,71 @@ from fairslice.model.nodes import Node
 from fairslice.model.people import Person
 from fairslice.model.runs import RunKey
 from fairslice.model.text import printable
-from fairslice.model.units import NEVER, Millis
+from fairslice.model.units import Millis
 from fairslice.scheduler import Scheduler
 from fairslice.server import notifications
 from fairslice.server.control.outside_jobs import OutsideJobSync
 from fairslice.server.news import queue_news
-from fairslice.store import jobs, records, state, usage, usage_totals
+from fairslice.store import jobs, people, records, state, usage, usage_totals
+from fairslice.store.database import pipelined
 from fairslice.store.jobs import Receipt, StoredJob
 from fairslice.store.records import UNNUMBERED
 
+_MAX_COMMANDS = 50
+"""A pass with more to do goes on in the next transaction, so that changes can come between."""
 log = logging.getLogger(__name__)
 
 
 class NewJobs:
     """The jobs that a transaction accepts. Storing them together costs far less than singly."""
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, next_id: int | None) -> None:
         self._connection = connection
         self.accepted: list[Job] = []
         self._unstored: list[StoredJob] = []
         self._receipts: dict[tuple[str, str], Receipt] = {}
-        self._next_id: int | None = None
+        self._token_digests: dict[int, str] = {}
+        self.known_next_id = next_id
 
     @property
     def next_id(self) -> int:
-        self._next_id = self._next_id or jobs.next_job_id(self._connection)
-        return self._next_id
+        self.known_next_id = self.known_next_id or jobs.next_job_id(self._connection)
+        return self.known_next_id
 
     def receipt(self, owner: str, key: str) -> Receipt | None:
         return self._receipts.get((owner, key)) or jobs.receipt(self._connection, owner, key)
 
-    def add(self, tasks: Sequence[StoredJob], key: str | None, digest: str) -> None:
+    def add(
+        self,
+        tasks: Sequence[StoredJob],
+        key: str | None,
+        digest: str,
+        token_digest: str | None = None,
+    ) -> None:
+        """`digest` is that of the request which came with the key."""
         first = tasks[0].job
+        if token_digest:
+            self._token_digests |= {task.job.id: token_digest for task in tasks}
         if key:
             self._receipts[first.owner, key] = Receipt(first.id, key, digest)
         self._unstored += tasks
         self.accepted += (task.job for task in tasks)
-        self._next_id = tasks[-1].job.id + 1
+        self.known_next_id = tasks[-1].job.id + 1
 
     def store(self) -> None:
         if self._unstored:
-            jobs.add_jobs(self._connection, self._unstored, self._receipts.values())
-            self._unstored, self._receipts = [], {}
+            with pipelined(self._connection):
+                jobs.add_jobs(self._connection, self._unstored, self._receipts.values())
+                people.note_tokens_of_jobs(self._connection, self._token_digests)
+            self._unstored, self._receipts, self._token_digests = [], {}, {}
 
 
 class Transaction:
-    def __init__(self, connection: Connection, scheduler: Scheduler) -> None:
+    def __init__(
+        self, connection: Connection, scheduler: Scheduler, next_job_id: int | None = None
+    ) -> None:
         self._connection = connection
-        self.new_jobs = NewJobs(connection)
+        self.new_jobs = NewJobs(connection, next_job_id)
         self.outside = OutsideJobSync(connection)
         self.scheduler = scheduler
         self.shares_changed = False
@@ -99,10 +116,6 @@ class Transaction:
     @property
     def now(self) -> Millis:
         return self.scheduler.now
-
-    @property
-    def wake_at(self) -> Millis:
-        return self.cycles[-1].wake_at or NEVER
 
     @property
     def changed_jobs(self) -> list[Job]:
@@ -149,7 +162,7 @@ class Transaction:
 
     def run_cycle(self) -> None:
         """Run a cycle, and store what it and the events before it have changed."""
-        decisions = self.scheduler.decide()
+        decisions = self.scheduler.decide(_MAX_COMMANDS)
         self.cycles.append(decisions)
         live, new = self.scheduler.jobs, self.new_jobs.accepted
         with usage_totals.following(self.connection, decisions, live, new, self.now):

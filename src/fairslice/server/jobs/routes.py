@@ -75,9 +75,8 @@ async def submit_job(
 
     def accept(transaction: Transaction) -> StoredJob:
         transaction.apply(server.engine.check_launch(launch))
-        return submission.accept(
-            transaction, request, launch, caller, idempotency_key, max_jobs, forecast
-        )
+        sender = (caller, idempotency_key, call.token_digest)
+        return submission.accept(transaction, request, launch, *sender, max_jobs, forecast)
 
     def show(scheduler: Scheduler, stored: StoredJob) -> JobView | int:
         """A new job is shown from memory, which saves reading it back."""
@@ -87,7 +86,7 @@ async def submit_job(
         runs = [run] if (run := scheduler.current_run(job.id)) else []
         return _presenter(server, caller).view(replace(stored, runs=runs), scheduler.reason(job.id))
 
-    shown = await server.loop.change_then(accept, show, call.token_digest)
+    shown = await server.loop.submit(accept, show)
     if array := parsed(request, "array", parse_array):
         connection.app.state.instance.submissions.count_jobs(caller.name, len(array[0]) - 1)
     if isinstance(shown, int):

@@ -227,6 +227,7 @@ def accept(
     launch: Launch,
     person: Person,
     unique_key: str | None,
+    token_digest: str | None,
     max_jobs: int,
     forecast: SubmissionForecast | None,
 ) -> StoredJob:
@@ -258,7 +259,7 @@ def accept(
     # The tasks are alike, so only the first can be refused.
     for task in tasks:
         scheduler.submit(task.job)
-    new_jobs.add(tasks, unique_key, digest)
+    new_jobs.add(tasks, unique_key, digest, token_digest)
     return tasks[0]
 
 
