@@ -15,8 +15,9 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -26,50 +27,47 @@ from sqlalchemy import text
 from benchmarks.soak import faults
 from benchmarks.soak.engines import ENGINES, Engine
 from benchmarks.soak.servers import Servers
+from benchmarks.soak.witness import Witness
 from benchmarks.soak.work import Work, lab_for
 from fairslice.clock import wall_clock
 from fairslice.server.data_dir import database_url
 from fairslice.store.database import Database
 from tests.support.postgres import Postgres
 
-_SECONDS_A_FAULT = 1.2
 _DISK_MIB = 128
 _STUCK_SECONDS = 240
 
 
-class Witness:
-    """Looks again and again at which runs exist."""
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self.looks: list[tuple[int, int, list[str]]] = []
-        self.boot_times: set[int] = set()
-
-    def run(self, done: threading.Event) -> None:
-        while not done.wait(self._engine.seconds_between_looks):
-            self.look()
-
-    def look(self) -> None:
-        before = wall_clock()
-        if (runs := self._engine.live_runs()) is not None:
-            self.looks.append((before, wall_clock(), sorted(runs)))
-        # It moves only if the clock is set. A pause between the two readings makes it smaller.
-        readings = (time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) for _ in range(5))
-        self.boot_times.add(int(max(readings) * 1000))
-
-    def sees_runs(self) -> bool:
-        return bool(self.looks and self.looks[-1][2])
+@contextmanager
+def _event() -> Iterator[threading.Event]:
+    """It is set at the end of the block."""
+    try:
+        yield (event := threading.Event())
+    finally:
+        event.set()
 
 
-def _drain(servers: Servers) -> None:
-    """Wait until no job is left, or none has ended for a long time."""
-    fewest, since = sys.maxsize, 0.0
-    while live := len(servers.call(lambda client: client.jobs())):
-        if live < fewest:
-            fewest, since = live, time.monotonic()
-        elif time.monotonic() > since + _STUCK_SECONDS:
-            return
-        time.sleep(0.5)
+def _is_stuck(witness: Witness) -> bool:
+    """The soak then ends, and the check finds the jobs that never did."""
+    return time.monotonic() > witness.last_new_run + _STUCK_SECONDS
+
+
+def _work_under_faults(
+    work: Work, due: dict[str, list], seed: int, witness: Witness, hits: list[dict[str, Any]]
+) -> None:
+    with ThreadPoolExecutor(len(due) + 1) as threads, _event() as enough:
+        working = threads.submit(work.run, enough)
+        parts = [
+            threads.submit(
+                faults.inflict, each, random.Random(f"{seed} {part}"), witness, hits, enough
+            )
+            for part, each in due.items()
+        ]
+        while wait(parts, timeout=1).not_done and not _is_stuck(witness):
+            for ended in filter(Future.done, [working, *parts]):
+                ended.result()
+    for ended in (working, *parts):
+        ended.result()
 
 
 def _books(servers: Servers, database: Any) -> dict[str, Any]:
@@ -97,29 +95,14 @@ def soak(folder: Path, engine: Engine, on_postgres: bool, total: int, seed: int)
             kinds += faults.of_sqlite(data / "fairslice.db")
         servers = Servers(folder, data, lab_for(engine), flags, 2 if on_postgres else 1)
         stack.callback(servers.close)
-        work, witness, hits = Work(folder, seed, engine, servers), Witness(engine), []
+        work, witness = Work(folder, seed, engine, servers), Witness(engine.live_runs)
         kinds += faults.of_servers(servers, work.submitting)
-        due = faults.schedule(kinds, total, total * _SECONDS_A_FAULT * engine.slowness, seed)
-
-        began, enough, done = wall_clock(), threading.Event(), threading.Event()
-        threads = stack.enter_context(ThreadPoolExecutor(len(due) + 2))
-        stack.callback(done.set)
-        stack.callback(enough.set)
-        watching, working = threads.submit(witness.run, done), threads.submit(work.run, enough)
-        parts = [
-            threads.submit(
-                faults.inflict, each, random.Random(f"{seed} {part}"), witness.sees_runs, hits, done
-            )
-            for part, each in due.items()
-        ]
-        while (state := wait(parts, 1, FIRST_EXCEPTION)).not_done:
-            for future in [*state.done, *(each for each in (watching, working) if each.done())]:
-                future.result()
-        enough.set()
-        for future in [*parts, working]:
-            future.result()
-        _drain(servers)
-        done.set()
+        began, hits = wall_clock(), []
+        with ThreadPoolExecutor(1) as thread, _event() as done:
+            watching = thread.submit(witness.watch, engine.seconds_between_looks, done)
+            _work_under_faults(work, faults.schedule(kinds, total, seed), seed, witness, hits)
+            while not _is_stuck(witness) and servers.call(lambda client: client.jobs(limit=1)):
+                time.sleep(0.5)
         watching.result()
         witness.look()
         return _books(servers, database_url(data, url)) | {
@@ -153,7 +136,10 @@ def main() -> None:
     (folder / "records.json").write_text(json.dumps(records))
     # -I and -S keep every installed package, and so fairslice, out of its reach.
     check = [sys.executable, "-I", "-S", Path(__file__).with_name("check.py"), folder]
-    sys.exit(subprocess.run(check).returncode)
+    has_findings = subprocess.run(check).returncode != 0
+    if len(records["faults"]) < given.faults:
+        sys.exit(f"It ended early, because no run had started for {_STUCK_SECONDS} seconds.")
+    sys.exit(has_findings)
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from benchmarks.soak.faults import Fault, freeze, short_or_long
 from fairslice.engines.slurm.script import script_for
 from fairslice.engines.slurm.settings import read_settings
 from fairslice.execution.unix_users import own_user_name
+from tests.support import fork_server, slurm
 from tests.support import kubernetes as k8s
-from tests.support import slurm
 
 
 class Engine:
@@ -153,6 +153,7 @@ class Kubernetes(Engine):
     name, nodes, shell, slowness, rounding_ms = "kubernetes", 2, "sh", 3, 1000
 
     def __init__(self, folder: Path) -> None:
+        fork_server.SERVER_MODULES += ("fairslice.engines.kubernetes.engine",)
         jobs = os.fspath(folder / "jobs")
         node = {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
         spec = {

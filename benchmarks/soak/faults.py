@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import psutil
 
 from benchmarks.soak.servers import Servers
+from benchmarks.soak.witness import Witness
 from fairslice.clock import wall_clock
 from tests.support.postgres import Postgres
 from tests.support.server import eventually
-
-_TRIES = 1000
 
 
 class Fault(NamedTuple):
@@ -30,37 +29,33 @@ class Fault(NamedTuple):
     """It returns what it hit, once the fault is over, or None if it found nothing to hit."""
 
 
-def schedule(faults: Sequence[Fault], total: int, seconds: float, seed: int) -> dict[str, list]:
-    """By part: when each fault is due. Every kind comes at least once."""
+def schedule(faults: Sequence[Fault], total: int, seed: int) -> dict[str, list[tuple[int, Fault]]]:
+    """By part: after how many runs each fault is due. Every kind comes at least once.
+
+    Counting runs, not seconds, gives a slow machine as much work for each fault as a fast one.
+    """
     rng, weights = random.Random(f"{seed} faults"), sum(each.weight for each in faults)
-    due: dict[str, list[tuple[float, Fault]]] = {each.part: [] for each in faults}
+    due: dict[str, list[tuple[int, Fault]]] = {each.part: [] for each in faults}
     for fault in faults:
         times = -(-total * fault.weight // weights)
-        due[fault.part] += [(rng.uniform(0, seconds), fault) for _ in range(times)]
+        due[fault.part] += [(rng.randint(1, total), fault) for _ in range(times)]
     return {part: sorted(each, key=lambda one: one[0]) for part, each in due.items()}
 
 
 def inflict(
-    due: Sequence[tuple[float, Fault]],
+    due: Sequence[tuple[int, Fault]],
     rng: random.Random,
-    jobs_run: Callable[[], bool],
+    witness: Witness,
     hits: list[dict[str, Any]],
-    abandoned: threading.Event,
+    enough: threading.Event,
 ) -> None:
     """A fault is tried until it hits something while jobs run. Only then is it recorded."""
-    began = time.monotonic()
-    for at, fault in due:
-        for _ in range(_TRIES):
-            if abandoned.wait(max(began + at - time.monotonic(), rng.uniform(0.1, 0.8))):
-                return
+    for runs, fault in due:
+        while not enough.wait(rng.uniform(0.1, 0.8)):
             start = wall_clock()
-            if jobs_run() and (target := fault.inflict(rng)):
-                hits.append(
-                    {"kind": fault.name, "hit": target, "start": start, "end": wall_clock()}
-                )
+            if len(witness.seen) >= runs and witness.sees_runs and (hit := fault.inflict(rng)):
+                hits.append({"kind": fault.name, "hit": hit, "start": start, "end": wall_clock()})
                 break
-        else:
-            raise RuntimeError(f"There was nothing to hit with '{fault.name}'.")
 
 
 @contextmanager
@@ -111,8 +106,8 @@ def of_servers(servers: Servers, submitting: threading.Event) -> list[Fault]:
         return leader and leader.folder.name
 
     faults = [
-        Fault("leader killed", "server", 22, kill),
-        Fault("leader frozen", "server", 9, pause),
+        Fault("leader killed", "server", 17, kill),
+        Fault("leader frozen", "server", 11, pause),
     ]
     if len(servers.current) > 1:
         faults.append(Fault("leader frozen until replaced", "server", 2, depose))
@@ -120,6 +115,9 @@ def of_servers(servers: Servers, submitting: threading.Event) -> list[Fault]:
 
 
 def of_postgres(postgres: Postgres) -> list[Fault]:
+    # Only its processes crash, which loses no write. Recovery would sync every file first.
+    postgres.execute("ALTER SYSTEM SET fsync = off")
+
     def connections() -> str | None:
         found = postgres.execute("SELECT pid FROM pg_stat_activity WHERE usename = 'fairslice'")
         return f"{len(found)} connections" if found else None

@@ -12,9 +12,12 @@ import urllib3
 
 from fairslice.client import Client, Unavailable
 from fairslice.client.transport import retry_while_unavailable
+from tests.support import fork_server
 from tests.support.server import Server
 
 _LONGEST_OUTAGE_SECONDS = 300
+_OWN_SESSION = {fork_server.PRELUDE: "import os; os.setsid()"}
+"""As a service has. Linux shares the CPU out by session."""
 T = TypeVar("T")
 
 
@@ -31,7 +34,7 @@ class Servers:
 
     def _new(self) -> Server:
         folder = self._folder / f"{next(self._numbers):04}"
-        return Server(folder, self._lab, self._flags, data=self._data)
+        return Server(folder, self._lab, self._flags, _OWN_SESSION, data=self._data)
 
     def _keep(self, place: int) -> None:
         while not self._closing.wait(0.2):
