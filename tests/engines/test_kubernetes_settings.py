@@ -1,7 +1,7 @@
 import pytest
 
 from fairslice.engines.kubernetes.cluster import Taint
-from fairslice.engines.kubernetes.placement import tolerates
+from fairslice.engines.kubernetes.selectors import tolerates
 from fairslice.engines.kubernetes.settings import read_settings
 from fairslice.model.errors import InvalidInput
 

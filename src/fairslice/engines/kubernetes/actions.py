@@ -8,14 +8,10 @@ from fairslice.engines.kubernetes.cluster import Cluster
 from fairslice.engines.kubernetes.edits import ApiCall, Comparison, Edit
 from fairslice.engines.kubernetes.nodes import NodeTable, gpus_by_machine, machine_name
 from fairslice.engines.kubernetes.owners import JOB, UNTIL_STOPPED, Owner
-from fairslice.engines.kubernetes.placement import (
-    NoRoom,
-    assign,
-    depends_on_other_pods,
-    matches_labels,
-)
+from fairslice.engines.kubernetes.placement import NoRoom, assign, depends_on_other_pods
 from fairslice.engines.kubernetes.pods import Pod
 from fairslice.engines.kubernetes.runs import Failure, KubernetesRun, cannot_start, delay
+from fairslice.engines.kubernetes.selectors import matches_labels
 from fairslice.execution.events import RunGuarded
 from fairslice.execution.run_states import STOPS_BY_POLICY
 from fairslice.model.runs import Cause

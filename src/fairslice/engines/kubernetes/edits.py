@@ -16,13 +16,9 @@ from fairslice.engines.kubernetes.cluster import (
     Cluster,
 )
 from fairslice.engines.kubernetes.owners import SUSPENDED, Owner
-from fairslice.engines.kubernetes.placement import (
-    SELECTED_NODE,
-    Placement,
-    is_gpu_taint,
-    place_anywhere,
-)
+from fairslice.engines.kubernetes.placement import SELECTED_NODE, Placement, place_anywhere
 from fairslice.engines.kubernetes.pods import Pod
+from fairslice.engines.kubernetes.selectors import is_gpu_taint
 from fairslice.engines.kubernetes.settings import Json
 from fairslice.execution.events import EngineEvent
 from fairslice.execution.outside import WaitingReason

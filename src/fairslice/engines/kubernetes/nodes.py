@@ -6,14 +6,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from fairslice.engines.kubernetes.cluster import Cluster, KubeMachine
-from fairslice.engines.kubernetes.placement import (
-    NoRoom,
-    closed_to,
-    count_room,
-    depends_on_other_pods,
-    selects,
-)
+from fairslice.engines.kubernetes.placement import NoRoom, count_room, depends_on_other_pods
 from fairslice.engines.kubernetes.pods import CPU, MEMORY, PlacementRules, Pod
+from fairslice.engines.kubernetes.selectors import closed_to, selects
 from fairslice.execution.events import EngineEvent, NodeGone
 from fairslice.model.nodes import Node
 from fairslice.model.requests import Role

@@ -5,12 +5,19 @@ runs to make room on a node, and a gate that has been lifted cannot be put back.
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from fairslice.engines.kubernetes.cluster import CORDON_TAINT, Cluster, KubeMachine, Taint
+from fairslice.engines.kubernetes.cluster import Cluster, KubeMachine
 from fairslice.engines.kubernetes.pods import CPU, HOST_PORT, MEMORY, PODS, Pod, requested
-from fairslice.engines.kubernetes.settings import ClusterSettings, Json
+from fairslice.engines.kubernetes.selectors import (
+    closed_to,
+    matches_labels,
+    matches_node,
+    selects,
+    tolerates,
+)
+from fairslice.engines.kubernetes.settings import Json
 
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 _NO_PROVISIONER = "kubernetes.io/no-provisioner"
@@ -25,74 +32,6 @@ class Placement(NamedTuple):
     machine: str
     volumes: tuple[tuple[str, str], ...] = ()
     """Each claim that waits for its first pod, and its volume. Empty if one must be made."""
-
-
-# Labels and taints
-
-
-def _holds(expression: Json, facts: Mapping[str, str]) -> bool:
-    value, values = facts.get(expression["key"]), expression.get("values") or []
-    match expression.get("operator", "In"):
-        case "In":
-            return value in values
-        case "NotIn":
-            return value not in values
-        case "Exists":
-            return value is not None
-        case "DoesNotExist":
-            return value is None
-        case operator:
-            try:
-                difference = int(value or "") - int(values[0])
-            except (ValueError, IndexError):
-                return False
-            return difference > 0 if operator == "Gt" else difference < 0
-
-
-def matches_labels(selector: Json | None, labels: Mapping[str, str]) -> bool:
-    """An empty selector matches everything, and a missing one nothing."""
-    return (
-        selector is not None
-        and all(labels.get(key) == value for key, value in selector.get("matchLabels", {}).items())
-        and all(_holds(each, labels) for each in selector.get("matchExpressions", ()))
-    )
-
-
-def _matches_node(selector: Json | None, machine: KubeMachine) -> bool:
-    def matches(term: Json) -> bool:
-        tests = [(each, machine.labels) for each in term.get("matchExpressions", ())]
-        tests += [(each, {"metadata.name": machine.name}) for each in term.get("matchFields", ())]
-        return bool(tests) and all(_holds(*test) for test in tests)
-
-    return not selector or any(map(matches, selector["nodeSelectorTerms"]))
-
-
-def selects(pod: Pod, machine: KubeMachine) -> bool:
-    return matches_labels({"matchLabels": pod.rules.selector}, machine.labels) and _matches_node(
-        pod.rules.node_affinity, machine
-    )
-
-
-def tolerates(tolerations: Iterable[Json], taint: Taint) -> bool:
-    return any(
-        each.get("effect", "") in ("", taint.effect)
-        and each.get("key", "") in ("", taint.key)
-        and (each.get("operator") == "Exists" or each.get("value", "") == taint.value)
-        for each in tolerations
-    )
-
-
-def is_gpu_taint(taint: Taint, settings: ClusterSettings) -> bool:
-    """Clouds put one on GPU nodes, to keep off the pods that need no GPU."""
-    return taint.effect == "NoSchedule" and settings.is_gpu(taint.key)
-
-
-def closed_to(tolerations: Sequence[Json], machine: KubeMachine, settings: ClusterSettings) -> str:
-    """Why a pod with GPUs and these tolerations may not start there. Empty if it may."""
-    for taint in machine.taints:
-        if not (is_gpu_taint(taint, settings) or tolerates(tolerations, taint)):
-            return "it is cordoned" if taint.key == CORDON_TAINT else f"it has the taint {taint}"
-    return ""
 
 
 def other_resources(pod: Pod) -> list[str]:
@@ -276,7 +215,7 @@ class Trial:
         for name in pod.device_claims:
             claim = self._cluster.get("resourceclaims", pod.namespace, name) or {}
             allocation = claim.get("status", {}).get("allocation", {})
-            if not _matches_node(allocation.get("nodeSelector"), machine):
+            if not matches_node(allocation.get("nodeSelector"), machine):
                 return f"its claim {name} is allocated elsewhere"
         try:
             self._bind_volumes(pod, machine)
@@ -339,7 +278,7 @@ class Trial:
             {"matchExpressions": each["matchLabelExpressions"]}
             for each in kind.get("allowedTopologies", ())
         ]
-        is_allowed = not topologies or _matches_node({"nodeSelectorTerms": topologies}, machine)
+        is_allowed = not topologies or matches_node({"nodeSelectorTerms": topologies}, machine)
         if kind["provisioner"] == _NO_PROVISIONER or not is_allowed:
             raise NoRoom(f"it has no volume for its claim {name}")
         return ""
@@ -368,7 +307,7 @@ def _most_held(pods: Sequence[Pod], resource: str, gpus: int) -> int:
 
 def _reaches(volume: Json | None, machine: KubeMachine) -> bool:
     affinity = (volume or {"spec": {}})["spec"].get("nodeAffinity", {})
-    return _matches_node(affinity.get("required"), machine)
+    return matches_node(affinity.get("required"), machine)
 
 
 def _satisfies(volume: Json, claim: Json) -> bool:
