@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest
 
-.PHONY: demo test lint test-root test-postgres test-install test-torch test-launchers test-services test-kubernetes test-slurm test-browser
+.PHONY: demo test lint test-root test-postgres test-soak test-install test-torch test-launchers test-services test-kubernetes test-slurm test-browser
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo/run.py
@@ -23,6 +23,12 @@ test-root: $(VENV)/.test
 
 test-postgres: $(VENV)/.test
 	$(PYTEST) -n 2 --dist load tests/postgres
+
+test-soak: $(VENV)/.test
+	folder=$$(mktemp -d) && \
+		$(BIN)/python -m benchmarks.soak $$folder/sqlite --faults 20 && \
+		$(BIN)/python -m benchmarks.soak $$folder/postgres --faults 20 --database postgres && \
+		rm -r $$folder
 
 test-install: $(VENV)/.test
 	$(PYTEST) tests/install

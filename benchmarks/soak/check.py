@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 _UPTIME_STEP = 10
@@ -128,6 +129,10 @@ class Job:
     @property
     def started_runs(self) -> list[Run]:
         return [run for run in self.runs if run.processes]
+
+    def waits_at(self, at: int) -> bool:
+        is_live = self.submission["sent"] <= at < (self.ended or at + 1)
+        return is_live and not any(run.start <= at < (run.end or at + 1) for run in self.runs)
 
 
 class Soak:
@@ -373,7 +378,11 @@ def summary(soak: Soak) -> Iterator[str]:
     records, runs = soak.records, [run for _, run in soak.ended_runs()]
     yield f"Faults in {records['seconds']:,} s: {_counted(f['kind'] for f in records['faults'])}"
     yield f"Jobs: {_counted(job.submission['kind'] for job in soak.jobs.values())}"
-    yield f"Their ends: {_counted(job.state for job in soak.jobs.values())}"
+    waiting = [
+        sum(job.waits_at(f["start"]) for job in soak.jobs.values()) for f in records["faults"]
+    ]
+    yield f"Jobs that waited when a fault came: {median(waiting or [0]):.0f} at the median"
+    yield f"Ends of jobs: {_counted(job.state for job in soak.jobs.values())}"
     yield f"Runs: {_counted(run.cause for run in runs)}"
     charged = sum(run.gpus * (run.end - run.start) for run in runs) / 1000
     written = sum(each.gpus * (each.last - each.first) for each in soak.processes) / 1000

@@ -5,7 +5,7 @@ import random
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -99,9 +99,9 @@ class Work:
     def run(self, enough: threading.Event) -> None:
         """Keep twice as many jobs in the queue as the cluster has GPUs."""
         kinds, keys = _kinds(self._rng), count()
-        while not enough.wait(0.3):
+        while not enough.wait(0.5):
             live = len(self._servers.call(lambda client: client.jobs()))
-            for _ in range(min(4, 2 * self._engine.gpus - live)):
+            for _ in range(2 * self._engine.gpus - live):
                 self._submit(f"s{next(keys)}", next(kinds))
             while self._cancels_due and self._cancels_due[0][0] <= time.monotonic():
                 self._cancel(self._cancels_due.pop(0)[1])
@@ -134,12 +134,14 @@ class Work:
         options = options | engine.job_options | {"budget": TEAMS[person], "name": key}
         self.submitting.set()
         try:
-            job = self._as(person, lambda c: c.submit(command, idempotency_key=key, **options))
-            record["id"] = job.id
+            record["id"] = self._servers.call(
+                lambda client: client.submit(command, idempotency_key=key, **options),
+                self._tokens[person],
+            ).id
         except (Conflict, InvalidInput) as refusal:
             record["refusal"] = str(refusal)
         self.submitting.clear()
-        is_cancelled, delay = rng.random() < 0.1, rng.uniform(0, 8) * engine.slowness
+        is_cancelled, delay = rng.random() < 0.15, rng.uniform(0, 8) * engine.slowness
         if is_cancelled and record["id"] and kind != "array":
             self._cancels_due.append((time.monotonic() + delay, record))
             self._cancels_due.sort(key=lambda each: each[0])
@@ -149,6 +151,3 @@ class Work:
         with suppress(Conflict):  # It has ended.
             self._servers.call(lambda client: client.cancel(record["id"]))
         record["cancel_answered"] = wall_clock()
-
-    def _as(self, person: str, call: Callable[[Any], Any]) -> Any:
-        return self._servers.call(call, self._tokens[person])
