@@ -162,8 +162,10 @@ class Soak:
                 ],
             )
             for job in records["jobs"]
+            if job["name"] in submissions
         }
         self.runs = {run.name: run for job in self.jobs.values() for run in job.runs}
+        self.charges = [each for each in records["charges"] if each["job_id"] in self.jobs]
         for process in self.processes:
             if run := self.runs.get(process.run):
                 run.processes.append(process)
@@ -224,6 +226,9 @@ def run_twice(soak: Soak) -> Iterator[str]:
     for task, count in Counter(job.task for job in soak.jobs.values()).items():
         if count > 1:
             yield f"Submission {task} became {count} jobs."
+    for job in soak.records["jobs"]:
+        if job["id"] not in soak.jobs:
+            yield f"The server has a job {job['id']}, {job['name']}, that nobody submitted."
     for (run, rank), count in Counter((p.run, p.rank) for p in soak.processes).items():
         if count > 1:
             yield f"Member {rank} of run {run} started {count} times."
@@ -290,7 +295,7 @@ def usage_wrong(soak: Soak) -> Iterator[str]:
         yield from (f"Run {run.name} {fault}." for fault in _misstated(soak, job, run))
         sums[job.submission["budget"], job.protection > 0] += run.gpus * (run.end - run.start)
     yield from _wrong_charges(soak)
-    for charge in soak.records["charges"]:
+    for charge in soak.charges:
         sums[soak.jobs[charge["job_id"]].submission["budget"], True] += charge["gpu_ms"]
     budgets = {each["path"]: each for each in soak.records["budgets"]}
     report = {each["budget"]: each for each in soak.records["usage"]}
@@ -339,7 +344,7 @@ def _misstated(soak: Soak, job: Job, run: Run) -> Iterator[str]:
 
 def _wrong_charges(soak: Soak) -> Iterator[str]:
     """Beside runs, a job pays for those moved for it, and for a reservation that it cancels."""
-    for charge in soak.records["charges"]:
+    for charge in soak.charges:
         job, at = soak.jobs[charge["job_id"]], charge["at"]
         # A run that finished before the notice reached it has no notice in its record.
         moved = [

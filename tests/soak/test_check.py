@@ -144,6 +144,7 @@ DOCTORED = {
     "run twice": [
         ("started 2 times", lambda r: r.journals.update({(1, 1, "again"): r.journals[1, 1]})),
         ("became 2 jobs", lambda r: r.jobs[5].update(name="s1")),
+        ("nobody submitted", lambda r: r.jobs[5].update(name="other")),
         ("no record of it", lambda r: r.runs.pop((2, 1))),
         ("Job 1 ran again", lambda r: r.run(1, 2, start=15, end=16, devices="0,1")),
         ("Job 2 ran again", lambda r: r.run(2, 3, start=15, end=16, devices="0,1")),
