@@ -108,6 +108,7 @@ def soak(folder: Path, engine: Engine, on_postgres: bool, total: int, seed: int)
         return _books(servers, database_url(data, url)) | {
             "gpus_per_node": engine.gpus_per_node,
             "rounding_ms": engine.rounding_ms,
+            "kill_wait_ms": engine.kill_wait_ms,
             "submissions": work.submissions,
             "faults": hits,
             "looks": witness.looks,

@@ -334,7 +334,9 @@ def _misstated(soak: Soak, job: Job, run: Run) -> Iterator[str]:
             yield "is not charged from the moment that its GPUs were assigned"
     if run.start > run.first + soak.blur:
         yield f"ran {run.start - run.first} ms before its charge begins"
-    if run.end + soak.rounding < run.last:
+    # Slurm's accounts end a job when it is cancelled, and not when its processes are gone.
+    is_past_grace = run.notice is not None and run.end + soak.rounding >= run.notice + job.grace
+    if run.end + soak.rounding + is_past_grace * soak.records["kill_wait_ms"] < run.last:
         yield f"ran {run.last - run.end} ms after its charge ends"
     later = (looks[n] for n in range(bisect_left(looks, [run.last + soak.blur]), len(looks)))
     gone = next((seen for _, seen, runs in later if run.name not in runs), None)

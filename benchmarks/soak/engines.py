@@ -30,6 +30,8 @@ class Engine:
     """Jobs last, and are protected, this many times as long as on the local engine."""
     rounding_ms = 0
     """How coarse the times are that the cluster reports."""
+    kill_wait_ms = 0
+    """How long a run that has used up its grace may outlive the end that the cluster reports."""
     seconds_between_looks = 1.0
     flags: list[object]
     job_options: dict[str, Any]
@@ -93,13 +95,12 @@ class Local(Engine):
 class Slurm(Engine):
     """Inside the cluster of tests/slurm/cluster.sh."""
 
-    name, nodes, slowness, rounding_ms = "slurm", 4, 3, 1000
+    name, nodes, slowness, rounding_ms, kill_wait_ms = "slurm", 4, 3, 1000, 20_000
     _NAME = re.compile(r"fairslice-(\d+)\.(\d+)-")
 
     def __init__(self, folder: Path) -> None:
         (settings := folder / "slurm.yaml").write_text(
-            f"partitions: [gpu]\nheartbeat: {folder}/heartbeat\njob_folder: {folder}/files\n"
-            "command_timeout: 5s\n"
+            f"partitions: [gpu]\nheartbeat: {folder}/heartbeat\ncommand_timeout: 5s\n"
         )
         slurm.install_script(script_for(read_settings(settings)))
         self._began = time.strftime("%FT%T")

@@ -2,6 +2,7 @@
 # Each line of its journal begins with the seconds since the machine booted.
 folder=$1 task=$2.${FAIRSLICE_ARRAY_INDEX:-0} steps=$3 code=$4 steps_to_save=$5 code_after_notice=$6
 trap 'noticed=1' TERM
+trap '' PIPE
 
 note() { read -r now _ </proc/uptime; echo "$now $*" >&8; }
 

@@ -4,10 +4,9 @@ import os
 import random
 import shutil
 import threading
-import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +38,7 @@ KINDS = {
     "with retries": 1,
     "timing out": 1,
 }
+_CALLS_AT_ONCE = 8
 _STEPS_A_SECOND = 10
 _NEVER_SAVES = 10_000
 _WRAPPER = ["sh", "-c", '"$@"; exit', "sh"]
@@ -80,7 +80,6 @@ class Work:
     def __init__(self, folder: Path, seed: int, engine: Engine, servers: Servers) -> None:
         self._folder, self._engine, self._servers = folder / "jobs", engine, servers
         self._rng = random.Random(f"{seed} work")
-        self._cancels_due: list[tuple[float, dict[str, Any]]] = []
         self.submissions: list[dict[str, Any]] = []
         self.submitting = threading.Event()
         for name in ("journal", "saved"):
@@ -98,53 +97,63 @@ class Work:
 
     def run(self, enough: threading.Event) -> None:
         """Keep twice as many jobs in the queue as the cluster has GPUs."""
-        kinds, keys = _kinds(self._rng), count()
-        while not enough.wait(0.5):
-            live = len(self._servers.call(lambda client: client.jobs()))
-            for _ in range(2 * self._engine.gpus - live):
-                self._submit(f"s{next(keys)}", next(kinds))
-            while self._cancels_due and self._cancels_due[0][0] <= time.monotonic():
-                self._cancel(self._cancels_due.pop(0)[1])
+        kinds = _kinds(self._rng)
+        with ThreadPoolExecutor(_CALLS_AT_ONCE) as threads:
+            while not enough.wait(0.3):
+                live = len(self._servers.call(lambda client: client.jobs()))
+                new = [self._invent(next(kinds)) for _ in range(2 * self._engine.gpus - live)]
+                calls = [threads.submit(self._cancel, each) for each in self._cancels_due()]
+                if new:
+                    self.submitting.set()
+                calls += [threads.submit(self._submit, each) for each in new]
+                for call in calls:
+                    call.result()
+                self.submitting.clear()
 
-    def _submit(self, key: str, kind: str) -> None:
-        rng, engine = self._rng, self._engine
+    def _invent(self, kind: str) -> dict[str, Any]:
+        rng, engine, key = self._rng, self._engine, f"s{len(self.submissions)}"
         person, options = rng.choice(list(TEAMS)), _options(kind, rng, engine)
         is_long = "min_runtime" in options or kind == "timing out"
         seconds = (rng.uniform(2, 8) if is_long else rng.uniform(0.1, 3)) * engine.slowness
         code = 3 if kind == "failing" or (kind == "with retries" and rng.random() < 0.5) else 0
-        saving = rng.choice([0, 0, 3, _NEVER_SAVES])
+        steps, saving = round(seconds * _STEPS_A_SECOND), rng.choice([0, 0, 3, _NEVER_SAVES])
         after_notice = rng.choice([75, 0, 143]) if options.get("resumable") else 143
-        arguments = [
-            self._folder,
-            key,
-            round(seconds * _STEPS_A_SECOND),
-            code,
-            saving,
-            after_notice,
-        ]
-        command = [engine.shell, *map(str, [self._folder / "job.sh", *arguments])]
-        command = rng.choice([[], _WRAPPER]) + command
-        earlier = [each for each in self.submissions[-9:] if "array" not in each["options"]]
-        which, how = rng.random(), rng.choice(["after", "after_any"])
-        if kind == "dependent" and (ids := [each["id"] for each in earlier if each["id"]]):
-            options[how] = [ids[int(which * len(ids))]]
-        record = {"key": key, "kind": kind, "budget": TEAMS[person], "options": options}
-        record |= {"tasks": 4 if kind == "array" else 1, "sent": wall_clock(), "id": None}
+        script = [self._folder / "job.sh", self._folder, key, steps, code, saving, after_notice]
+        parents = [each["id"] for each in self.submissions if each["id"] and each["tasks"] == 1]
+        which, how = rng.randint(1, 9), rng.choice(["after", "after_any"])
+        if kind == "dependent" and parents:
+            options[how] = [parents[-min(which, len(parents))]]
+        record = {
+            "key": key,
+            "kind": kind,
+            "person": person,
+            "budget": TEAMS[person],
+            "command": [*rng.choice([[], _WRAPPER]), engine.shell, *map(str, script)],
+            "options": options,
+            "tasks": 4 if kind == "array" else 1,
+            "sent": wall_clock(),
+            "id": None,
+        }
+        if kind != "array" and rng.random() < 0.15:
+            record["cancel_due"] = wall_clock() + rng.randint(0, 20_000) * engine.slowness
         self.submissions.append(record)
-        options = options | engine.job_options | {"budget": TEAMS[person], "name": key}
-        self.submitting.set()
+        return record
+
+    def _submit(self, record: dict[str, Any]) -> None:
+        options = record["options"] | self._engine.job_options | {"budget": record["budget"]}
+        options |= {"name": record["key"], "idempotency_key": record["key"]}
         try:
             record["id"] = self._servers.call(
-                lambda client: client.submit(command, idempotency_key=key, **options),
-                self._tokens[person],
+                lambda client: client.submit(record["command"], **options),
+                self._tokens[record["person"]],
             ).id
         except (Conflict, InvalidInput) as refusal:
             record["refusal"] = str(refusal)
-        self.submitting.clear()
-        is_cancelled, delay = rng.random() < 0.15, rng.uniform(0, 8) * engine.slowness
-        if is_cancelled and record["id"] and kind != "array":
-            self._cancels_due.append((time.monotonic() + delay, record))
-            self._cancels_due.sort(key=lambda each: each[0])
+
+    def _cancels_due(self) -> list[dict[str, Any]]:
+        now = wall_clock()
+        due = (each for each in self.submissions if each.get("cancel_due", now) < now)
+        return [each for each in due if each["id"] and "cancel_sent" not in each]
 
     def _cancel(self, record: dict[str, Any]) -> None:
         record["cancel_sent"] = wall_clock()

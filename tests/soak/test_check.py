@@ -90,6 +90,7 @@ class Record:
         records = {
             "boot_times": [BOOT],
             "rounding_ms": 0,
+            "kill_wait_ms": 0,
             "gpus_per_node": 4,
             "submissions": list(self.submissions.values()),
             "jobs": list(jobs.values()),
