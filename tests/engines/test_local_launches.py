@@ -1,10 +1,12 @@
 """Launches that go wrong, with the real local engine behind a real control loop."""
 
+import time
+
 import psutil
 import pytest
 
 from fairslice.clock import wall_clock
-from fairslice.engines.local import launcher
+from fairslice.engines.local import launcher, runs
 from fairslice.engines.local.engine import LocalEngine
 from fairslice.engines.local.gpus import VirtualGpus
 from fairslice.execution.unix_users import own_user_name
@@ -153,6 +155,20 @@ def test_the_start_deadline_counts_anew_once_a_full_disk_has_room(lead, monkeypa
         eventually(lambda: not leader.has_processes())
         disk.step()
     assert deadline() > first
+
+
+def test_a_run_without_a_supervisor_ends_after_the_search_for_its_processes(lead, monkeypatch):
+    searched = []
+
+    def finds_none(folder):
+        time.sleep(0.01)
+        searched.append(wall_clock())
+        return []
+
+    monkeypatch.setattr(runs, "_leftovers", finds_none)
+    (leader := lead()).submit("kill -9 $PPID")
+    leader.watch()
+    assert leader.ended().runs[0].ended_at >= searched[0]
 
 
 def test_a_run_that_ends_while_a_new_leader_asks_the_engine_is_charged_to_its_end(lead, tmp_path):

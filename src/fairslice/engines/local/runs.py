@@ -191,7 +191,7 @@ def _result_of(folder: RunFolder) -> dict[str, Any] | None:
     if not folder.has(run_folder.LAUNCHED):
         detail = "Its supervisor process could not start."
         result = {"at": wall_clock(), "cause": Cause.REFUSED, "detail": detail}
-    elif (result := _result_without_supervisor(folder, wall_clock())) is None:
+    elif (result := _result_without_supervisor(folder)) is None:
         return None
     result["had_notice"] = folder.has(run_folder.NOTICE)
     folder.write(run_folder.RESULT, result)
@@ -210,21 +210,19 @@ def _ending(result: dict[str, Any]) -> Ending:
     )
 
 
-def _result_without_supervisor(folder: RunFolder, now: int) -> dict[str, Any] | None:
+def _result_without_supervisor(folder: RunFolder) -> dict[str, Any] | None:
     """Kill what is left of the run. Return its result once nothing is, and None until then."""
     launched = folder.read(run_folder.LAUNCHED) or {}
     if launched.get("boot_id") != run_folder.boot_id():
-        last_beat = folder.written_at(run_folder.LAUNCHED) or now
+        last_beat = folder.written_at(run_folder.LAUNCHED) or wall_clock()
         return {"at": last_beat, "cause": "node_failed", "detail": "The machine restarted."}
     leftovers = _leftovers(folder)
     for process in leftovers:
         with suppress(psutil.Error):
             process.kill()
-    return (
-        None
-        if leftovers
-        else {"at": now, "forced": True, "detail": "Its supervisor process was killed."}
-    )
+    if leftovers:
+        return None
+    return {"at": wall_clock(), "forced": True, "detail": "Its supervisor process was killed."}
 
 
 def _leftovers(folder: RunFolder) -> list[psutil.Process]:
