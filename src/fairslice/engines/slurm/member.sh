@@ -12,7 +12,7 @@ supervise "$lead_time" "$grace"
 
 # A member that fails ends the others. One that leaves to resume must let them finish saving.
 if [ $status = 75 ]; then
-  echo "fairslice: run me again" >>"$FAIRSLICE_FINISHED_FILE"
+  echo "fairslice: run me again" >>"$FAIRSLICE_FINISHED_FILE" || exit 75
 elif [ -z "$had_notice" ] && [ ! -e "$FAIRSLICE_NOTICE_FILE" ]; then
   exit $status
 elif [ $status != 0 ] && last_mark_is finished; then

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -22,6 +23,7 @@ from fairslice.engines.slurm.jobs import (
     QueueReader,
     SlurmJob,
     SlurmRequest,
+    ended_runs,
 )
 from fairslice.engines.slurm.limits import SlurmAccounting
 from fairslice.engines.slurm.nodes import Drains, NodeReporter
@@ -69,6 +71,7 @@ class SlurmReconciler:
         self._history = RunHistory(slurm, expected.known_until)
         self._refusals = Refusals()
         self._to_kill: set[RunKey] = set()
+        self._surplus: list[SlurmJob] = []
         self._site: SiteConfig | None = None
         self._accounting = SlurmAccounting()
         self._site_read_at, self._admin_calls = 0, -1
@@ -170,6 +173,7 @@ class SlurmReconciler:
     def _read(self, now: Millis, governs: bool, may_govern: bool) -> SlurmSnapshot:
         settings, own = self._settings, self._submissions.keys
         nodes, queue = read_nodes(self._slurm), self._queue.read()
+        self._recognize_own(queue)
         # After the jobs, so that each is judged by rules that are at least as new as it is.
         cluster = SlurmCluster.of(settings, self._read_site(now), nodes)
         ours = [
@@ -183,6 +187,14 @@ class SlurmReconciler:
         }
         outside = [job for job in ours if job.id not in own]
         return SlurmSnapshot(now, cluster, self._accounting, queue, outside, governs, may_govern)
+
+    def _recognize_own(self, queue: Mapping[str, SlurmJob]) -> None:
+        """Before anything takes them for somebody's own sbatch jobs."""
+        self._surplus = self.runs.recognize(queue.values())
+        if self.snapshot is None and (runs := self.runs.unanswered):
+            # While no server ran, its job may have run and left the queue.
+            with suppress(SlurmError):
+                self.runs.recognize(ended_runs(self._slurm, min(run.assigned_at for run in runs)))
 
     def _read_site(self, now: Millis) -> SiteConfig:
         counts = self._slurm.rpc_counts().items()
@@ -322,6 +334,8 @@ class SlurmReconciler:
             )
         for job_id in to_cancel | {k for k, key in self.submitted.items() if key in self._to_kill}:
             edits.cancel(snapshot.queue[job_id])
+        for job in self._surplus:
+            edits.cancel(job)
 
     def _keep_held(
         self,

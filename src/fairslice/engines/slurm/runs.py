@@ -1,8 +1,9 @@
 """Taking each of the scheduler's runs through Slurm: its release, start, notice and end."""
 
+import errno
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from fairslice.engines.slurm.borrowing import Borrowing
@@ -14,7 +15,7 @@ from fairslice.engines.slurm.jobs import TOP_PRIORITY, SlurmJob
 from fairslice.engines.slurm.outside_jobs import slurm_id_of
 from fairslice.engines.slurm.placement import Placer
 from fairslice.engines.slurm.run_history import RunHistory, SlurmRun
-from fairslice.engines.slurm.submissions import PORT_SLOTS, Submissions, job_name
+from fairslice.engines.slurm.submissions import PORT_SLOTS, Submissions
 from fairslice.execution.changed_files import change_warnings
 from fairslice.execution.events import EngineEvent, RunEnded, RunStarted
 from fairslice.execution.launch import Assignment
@@ -71,6 +72,8 @@ class ManagedRun:
     """For its owner, until it has been delivered."""
     is_out_of_time: bool = False
     """The notice is the engine's own, to leave before a time limit that it set."""
+    grace_from: Millis | None = None
+    """When the notice could first be sent. An outage before that does not use up the grace."""
     signalled_at: Millis | None = None
     warnings: tuple[str, ...] = ()
     reported_start: bool = False
@@ -163,6 +166,28 @@ class ManagedRuns:
         return self.by_key[key]
 
     @property
+    def unanswered(self) -> list[ManagedRun]:
+        """Those that have no job yet, though an sbatch may have got through."""
+        runs = filter(None, map(self.by_key.get, self._submissions.unanswered.values()))
+        return [run for run in runs if run.job_id is None and not run.ending]
+
+    def recognize(self, jobs: Iterable[SlurmJob]) -> list[SlurmJob]:
+        """Give a run the first job that such an sbatch made. Return those that no run needs."""
+        calls, surplus = self._submissions.unanswered, []
+        found = [job for job in jobs if (job.name, job.request.user) in calls]
+        for job in sorted(found, key=lambda job: job.order):
+            key = self._submissions.keys[job.id] = calls[job.name, job.request.user]
+            run = self.by_key.get(key)
+            # Its owner could give the same name to a larger job.
+            is_right = run and job.request.resources.gpus <= sum(p.gpus for p in run.parts.values())
+            if run and is_right and run.job_id is None and not run.ending:
+                run.job_id = job.id
+                self._submissions.store_id(key, job.id)
+            elif job.phase != "over" and not (run and run.job_id == job.id):
+                surplus.append(job)
+        return surplus
+
+    @property
     def is_busy(self) -> bool:
         """Something is due at a time, and not only when Slurm changes."""
         return any(
@@ -199,7 +224,7 @@ class ManagedRuns:
                     run.ending = _turned_away(_CALLED_OFF)
                 elif submissions and snapshot.governs:
                     submissions -= 1
-                    run.ending = self._submit(run, snapshot, placer, borrowing, edits)
+                    run.ending = self._submit(run, snapshot, placer, borrowing)
             elif run.slurm_run:
                 if not run.reported_start:
                     run.reported_start = True
@@ -222,17 +247,10 @@ class ManagedRuns:
         snapshot: SlurmSnapshot,
         placer: Placer,
         borrowing: Borrowing,
-        edits: Edits,
     ) -> Ending | None:
         assert run.submission
         if not snapshot.cluster.nodes.keys() >= set(run.nodes):
             return _turned_away("Its node has left Slurm.")
-        # An earlier try may have got through just before a crash or a timeout.
-        for job in snapshot.queue.values():
-            is_duplicate = job.name == job_name(run.submission) and job.phase != "over"
-            if is_duplicate and job.request.user == run.submission.launch.unix_user:
-                self._submissions.keys[job.id] = run.key
-                edits.cancel(job)
         if run.key in borrowing.crowded_out:
             return _turned_away("Another job took its CPUs or memory first.")
         try:
@@ -243,6 +261,8 @@ class ManagedRuns:
         except (FairsliceError, OSError) as error:
             if isinstance(error, SlurmError) and error.is_transient:
                 raise
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                return _turned_away(f"Its files could not be written: {error.strerror}.")
             # Other nodes may take it, unlike a wrong account.
             if "node configuration" in str(error).lower():
                 return _turned_away(str(error), node_at_fault=True)
@@ -384,8 +404,8 @@ def _release(run: ManagedRun, job: SlurmJob, now: Millis, placer: Placer, edits:
 
 def _is_left_to_save(run: ManagedRun, job: SlurmJob, now: Millis, edits: Edits) -> bool:
     """Send the signals that are due before Slurm is told to end it."""
-    assert run.notice_at is not None
-    waited, last = now - run.notice_at, run.signalled_at
+    run.grace_from = run.grace_from or now
+    waited, last = now - run.grace_from, run.signalled_at
     if not run.submission and run.cause not in _REQUEUED_FOR:
         return False
     if run.is_wrapped or "wrapped" in job.stamp:

@@ -97,24 +97,29 @@ class Submissions:
         self.keys: dict[str, RunKey] = {}
         """By Slurm's id. They outlast their runs, or those would be taken for sbatch jobs."""
         self.slots: dict[RunKey, int] = {}
+        self.unanswered: dict[tuple[str, str], RunKey] = {}
+        """By job name and user: a crash or a timeout may have hidden a job that sbatch made."""
 
     def load(self, live: set[RunKey], known_until: Millis) -> None:
-        self.keys = {}
-        for key, path in self._id_files().items():
+        self.keys, self.unanswered = {}, {}
+        for key, path in [*self._files("id").items(), *self._files("sent").items()]:
             if key not in live and path.stat().st_mtime * SECOND < known_until - DAY:
                 path.unlink(missing_ok=True)
-            else:
-                self.keys[path.read_text()] = key
+            elif (text := path.read_text()) and path.suffix == ".id":
+                self.keys[text] = key
+            elif text:
+                name, _, user = text.partition(" ")
+                self.unanswered[name, user] = key
         marks = {key: read_mark(self._file(key, "slot")) for key in live}
         self.slots = {key: int(mark) for key, mark in marks.items() if mark}
 
     def existing_runs(self) -> dict[RunKey, bool]:
         """Whether each is still in Slurm's queue. It changes nothing."""
         live = {job.id for job in QueueReader(self._slurm).read().values() if job.phase != "over"}
-        return {key: path.read_text() in live for key, path in self._id_files().items()}
+        return {key: path.read_text() in live for key, path in self._files("id").items()}
 
-    def _id_files(self) -> dict[RunKey, Path]:
-        paths = self._runs.glob("*.*.id")
+    def _files(self, kind: str) -> dict[RunKey, Path]:
+        paths = self._runs.glob(f"*.*.{kind}")
         return {RunKey(*map(parse_integer, path.name.split(".")[:2])): path for path in paths}
 
     def submit(
@@ -131,7 +136,10 @@ class Submissions:
         if request.most_gpus:
             request = request._replace(most_gpus=assignment.run.gpus).at_largest
         partition, limit = _partition_for(assignment, request, snapshot, placer)
-        run = replace(assignment.run, protection=min(assignment.run.protection, limit))
+        # Protection will count from Slurm's start, which is a whole second.
+        began = assignment.run.assigned_at // SECOND * SECOND
+        protection = min(assignment.run.protection, limit)
+        run = replace(assignment.run, assigned_at=began, protection=protection)
         self._make_files(replace(assignment, run=run), user)
         flags = _flags(assignment, each, partition, limit)
         flags += [f"--account={request.account}"] if request.account else []
@@ -141,10 +149,24 @@ class Submissions:
         script = batch_script(
             self._file(key, "sh"), self.files.log_folder(key), self._max_log_bytes, slot
         )
+        call = (job_name(assignment), user.name)
+        if is_first := call not in self.unanswered:
+            self._file(key, "sent").write_text(" ".join(call))
+            self.unanswered[call] = key
         job_id = str(parse_integer(self._slurm.run("sbatch", *flags, stdin=script, user=user)))
-        self._file(key, "id").write_text(job_id)
-        self.keys[job_id] = key
+        if self.store_id(key, job_id) and is_first:
+            del self.unanswered[call]
+            self._file(key, "sent").unlink()
         return job_id
+
+    def store_id(self, key: RunKey, job_id: str) -> bool:
+        """Return False if the disk is full. The next server then finds the job by its name."""
+        self.keys[job_id] = key
+        try:
+            self._file(key, "id").write_text(job_id)
+        except OSError:
+            return False
+        return True
 
     def port_of(self, key: RunKey) -> int | None:
         """The file is the job's own, so it must not be able to name any other port."""
