@@ -29,6 +29,7 @@ def test_the_charts_own_pods_are_admitted_as_restricted(chart):
     label = "pod-security.kubernetes.io/warn=restricted"
     k8s.kubectl("label", "--overwrite", "namespace", k8s.RELEASE_NAMESPACE, label)
     others = {"data": {"accessMode": "ReadWriteMany"}, "service": {"tlsSecret": "tls"}}
+    others["publicUrl"] = "https://lab.example/gpus"
     for values in ({}, others | {"notificationChannelsSecret": "channels"}):
         workloads = [o for o in k8s.render(values) if o["kind"] in ("Deployment", "StatefulSet")]
         for each in workloads:
@@ -36,6 +37,7 @@ def test_the_charts_own_pods_are_admitted_as_restricted(chart):
         text = yaml.safe_dump_all(workloads)
         result = k8s.try_kubectl("create", "--dry-run=server", "-f", "-", stdin=text)
         assert (result.returncode, result.stderr, len(workloads)) == (0, "", 3)
+    assert "--public-url=https://lab.example/gpus" in text
 
 
 def test_only_pods_that_need_kube_scheduler_are_handed_to_it(on_cluster):
