@@ -25,10 +25,12 @@ test-postgres: $(VENV)/.test
 	$(PYTEST) -n 2 --dist load tests/postgres
 
 test-soak: $(VENV)/.test
-	folder=$$(mktemp -d) && \
-		$(BIN)/python -m benchmarks.soak $$folder/sqlite --faults 20 && \
-		$(BIN)/python -m benchmarks.soak $$folder/postgres --faults 20 --database postgres && \
-		rm -r $$folder
+	$(MAKE) --jobs 2 --output-sync --no-print-directory soak-on-sqlite soak-on-postgres
+
+# Its records are kept if it fails.
+soak-on-%:
+	folder=$$(mktemp -d) && echo $$folder && \
+		$(BIN)/python -m benchmarks.soak $$folder/soak --faults 20 --database $* && rm -r $$folder
 
 test-install: $(VENV)/.test
 	$(PYTEST) tests/install

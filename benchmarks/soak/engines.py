@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 import urllib3
 
-from benchmarks.soak.faults import Fault, freeze, short_or_long
+from benchmarks.soak.faults import Fault, freeze, kill, processes, short_or_long
 from fairslice.engines.slurm.script import script_for
 from fairslice.engines.slurm.settings import read_settings
 from fairslice.execution.unix_users import own_user_name
@@ -77,19 +77,16 @@ class Local(Engine):
         return {run for run, _ in self._supervisors()}
 
     def _kill_supervisor(self, rng: random.Random) -> str | None:
-        with suppress(IndexError, psutil.NoSuchProcess):
-            run, pid = rng.choice(self._supervisors())
-            psutil.Process(pid).kill()
-            return run
-        return None
+        if not (found := self._supervisors()):
+            return None
+        run, pid = rng.choice(found)
+        return kill(processes([pid])) and run
 
     def _freeze_supervisors(self, rng: random.Random) -> str | None:
         """All of them, or about half. Their jobs run on."""
-        part, processes = rng.choice([0.5, 1]), []
-        for _, pid in self._supervisors():
-            with suppress(psutil.NoSuchProcess):
-                processes += [psutil.Process(pid)] * (rng.random() < part)
-        return freeze(processes, rng.uniform(0.2, 3))
+        part = rng.choice([0.5, 1])
+        chosen = [pid for _, pid in self._supervisors() if rng.random() < part]
+        return freeze(processes(chosen), rng.uniform(0.2, 3))
 
 
 class Slurm(Engine):
@@ -201,10 +198,7 @@ class Kubernetes(Engine):
         return freeze(self._kubelets(rng), short_or_long(rng))
 
     def _kill_kubelet(self, rng: random.Random) -> str | None:
-        for kubelet in self._kubelets(rng):
-            kubelet.kill()
-            return str(kubelet.pid)
-        return None
+        return kill(self._kubelets(rng))
 
 
 ENGINES = {each.name: each for each in (Local, Slurm, Kubernetes)}

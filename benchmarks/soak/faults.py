@@ -6,7 +6,7 @@ import sqlite3
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -58,12 +58,21 @@ def inflict(
                 break
 
 
+def processes(pids: Iterable[int]) -> list[psutil.Process]:
+    """Those that are still there."""
+    found = []
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            found.append(psutil.Process(pid))
+    return found
+
+
 @contextmanager
-def frozen(processes: Sequence[psutil.Process]) -> Iterator[list[psutil.Process]]:
+def frozen(targets: Sequence[psutil.Process]) -> Iterator[list[psutil.Process]]:
     """Yields those that were still there."""
     stopped = []
     try:
-        for process in processes:
+        for process in targets:
             with suppress(psutil.NoSuchProcess):
                 if process.status() != psutil.STATUS_ZOMBIE:
                     process.suspend()
@@ -75,38 +84,46 @@ def frozen(processes: Sequence[psutil.Process]) -> Iterator[list[psutil.Process]
                 process.resume()
 
 
-def freeze(processes: Sequence[psutil.Process], seconds: float) -> str | None:
-    with frozen(processes) as stopped:
+def freeze(targets: Sequence[psutil.Process], seconds: float) -> str | None:
+    with frozen(targets) as stopped:
         time.sleep(seconds if stopped else 0)
-    return " ".join(str(each.pid) for each in stopped) or None
+    return _ids(stopped)
+
+
+def kill(targets: Sequence[psutil.Process]) -> str | None:
+    """The first of them that is still there."""
+    for process in targets:
+        with suppress(psutil.NoSuchProcess):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                process.kill()
+                return _ids([process])
+    return None
+
+
+def _ids(hit: Sequence[psutil.Process]) -> str | None:
+    return " ".join(str(each.pid) for each in hit) or None
 
 
 def of_servers(servers: Servers, submitting: threading.Event) -> list[Fault]:
-    def aim(rng: random.Random) -> Any:
+    def aim(rng: random.Random) -> list[psutil.Process]:
         """Half of the faults wait for a submission, to fall near its commit and its launch."""
         leader = servers.leader()
         if leader and rng.random() < 0.5 and submitting.wait(1):
-            time.sleep(rng.uniform(0, 0.05))
-        return leader if leader and leader.process.poll() is None else None
-
-    def kill(rng: random.Random) -> str | None:
-        if leader := aim(rng):
-            leader.process.kill()
-        return leader and leader.folder.name
+            time.sleep(rng.uniform(0, 0.1))
+        return processes([leader.process.pid] if leader else [])
 
     def pause(rng: random.Random) -> str | None:
-        leader = aim(rng)
-        return leader and freeze([psutil.Process(leader.process.pid)], rng.uniform(0.2, 2))
+        return freeze(aim(rng), rng.uniform(0.2, 2))
 
     def depose(rng: random.Random) -> str | None:
-        if leader := aim(rng):
-            with frozen([psutil.Process(leader.process.pid)]):
-                eventually(lambda: servers.leader(other_than=leader), 300)
+        with frozen(aim(rng)) as stopped:
+            if stopped:
+                eventually(servers.leader, 300)
                 time.sleep(rng.uniform(0, 1))
-        return leader and leader.folder.name
+        return _ids(stopped)
 
     faults = [
-        Fault("leader killed", "server", 17, kill),
+        Fault("leader killed", "server", 17, lambda rng: kill(aim(rng))),
         Fault("leader frozen", "server", 11, pause),
     ]
     if len(servers.current) > 1:

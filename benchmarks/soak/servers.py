@@ -45,15 +45,15 @@ class Servers:
                     server.start()
 
     def _serving(self) -> list[Server]:
-        return [
-            each for each in self.current if hasattr(each, "url") and each.process.poll() is None
-        ]
+        """Only its keeper may poll a process."""
+        started = (each for each in self.current if hasattr(each, "url"))
+        return [each for each in started if each.process.returncode is None]
 
-    def leader(self, other_than: Server | None = None) -> Server | None:
+    def leader(self) -> Server | None:
         """The one that says so now."""
         for server in self._serving():
             with suppress(urllib3.exceptions.HTTPError):
-                if server is not other_than and _is_ready(server):
+                if _is_ready(server):
                     return server
         return None
 
