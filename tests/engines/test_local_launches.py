@@ -14,6 +14,7 @@ from fairslice.model.jobs import Job
 from fairslice.model.lab import Lab
 from fairslice.model.launch import Launch
 from fairslice.model.requests import JobRequest
+from fairslice.model.units import HOUR
 from fairslice.server.control.loop import ControlLoop
 from fairslice.server.data_dir import DiskMonitor, SpareSpace
 from fairslice.store import jobs, lab, lease, state
@@ -188,3 +189,11 @@ def test_a_run_that_ends_while_a_new_leader_asks_the_engine_is_charged_to_its_en
 
     (run,) = lead(before=ends_meanwhile).ended().runs
     assert run.ended_at > let_go[0]
+
+
+def test_a_leader_that_wakes_from_a_long_freeze_stops_no_run_for_its_deadline(lead, monkeypatch):
+    (leader := lead()).submit("true")
+    monkeypatch.setattr("fairslice.server.control.loop.wall_clock", lambda: wall_clock() + HOUR)
+    leader.loop.change(lambda _: None)
+    with leader.database.reading() as connection:
+        assert jobs.get_job(connection, 1).runs[0].notice_at is None
