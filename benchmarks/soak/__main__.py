@@ -109,6 +109,7 @@ def soak(folder: Path, engine: Engine, on_postgres: bool, total: int, seed: int)
             "gpus_per_node": engine.gpus_per_node,
             "rounding_ms": engine.rounding_ms,
             "kill_wait_ms": engine.kill_wait_ms,
+            "names_devices": engine.names_devices,
             "submissions": work.submissions,
             "faults": hits,
             "looks": witness.looks,

@@ -250,7 +250,7 @@ def booked_twice(soak: Soak) -> Iterator[str]:
     users, written, booked = defaultdict(list), defaultdict(list), defaultdict(list)
     for process in soak.processes:
         written[process.node] += [(process.first, process.gpus), (process.last, -process.gpus)]
-        for device in process.devices:
+        for device in process.devices if soak.records["names_devices"] else ():
             users[process.node, device].append(process)
     for (node, device), processes in users.items():
         for one, other in pairwise(sorted(processes, key=lambda each: (each.first, each.last))):

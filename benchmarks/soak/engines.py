@@ -32,6 +32,8 @@ class Engine:
     """How coarse the times are that the cluster reports."""
     kill_wait_ms = 0
     """How long a run that has used up its grace may outlive the end that the cluster reports."""
+    names_devices = True
+    """Whether a number in CUDA_VISIBLE_DEVICES means the same GPU to all jobs of a node."""
     seconds_between_looks = 1.0
     flags: list[object]
     job_options: dict[str, Any]
@@ -149,6 +151,7 @@ class Kubernetes(Engine):
     """Inside the cluster of tests/kubernetes/cluster.sh."""
 
     name, nodes, shell, slowness, rounding_ms = "kubernetes", 2, "sh", 3, 1000
+    names_devices = False
 
     def __init__(self, folder: Path) -> None:
         fork_server.SERVER_MODULES += ("fairslice.engines.kubernetes.engine",)

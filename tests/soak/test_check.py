@@ -91,6 +91,7 @@ class Record:
             "boot_times": [BOOT],
             "rounding_ms": 0,
             "kill_wait_ms": 0,
+            "names_devices": True,
             "gpus_per_node": 4,
             "submissions": list(self.submissions.values()),
             "jobs": list(jobs.values()),
