@@ -4,23 +4,22 @@
 
 FAIRSLICE is the program of an older release. It makes the database and is measured first. Today's
 server then upgrades that database, and its reports must have the same figures. The two URLs are
-empty databases. Each time is the best of its rounds, from the request to the last byte.
+empty databases. A time is from the request to the last byte. Today's are the best of nine.
 """
 
 import argparse
 import json
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
+from serving import FAIRSLICE, address, serving
 from sqlalchemy import MetaData, insert
 
 from fairslice.clock import wall_clock
@@ -94,26 +93,12 @@ def store(database: Database, count: int, now: int) -> None:
         jobs, runs = zip(*history(count, now), strict=True)
         connection.execute(insert(found.tables["jobs"]), jobs)
         connection.execute(insert(found.tables["runs"]), [run for own in runs for run in own])
-        connection.exec_driver_sql("ANALYZE" if database.is_shared else "SELECT 1")
-
-
-@contextmanager
-def serving(program: str, data: Path, flags: list[str]) -> Iterator[None]:
-    (data / "url").unlink(missing_ok=True)
-    command = [program, "serve", "--virtual-gpus", "8", "--port", "0", "--data-dir", str(data)]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.DEVNULL) as server:
-        try:
-            while not (data / "url").exists():
-                if server.poll() is not None:
-                    sys.exit("The server did not start.")
-                time.sleep(0.1)
-            yield
-        finally:
-            server.terminate()
+        if database.is_shared:
+            connection.exec_driver_sql("ANALYZE")
 
 
 def timed(data: Path, query: dict[str, str], rounds: int) -> tuple[float, list[dict[str, Any]]]:
-    url, token = ((data / name).read_text().strip() for name in ("url", "admin.token"))
+    url, token = address(data)
     request = Request(
         f"{url}/v1/usage?{urlencode(query)}", None, {"Authorization": f"Bearer {token}"}
     )
@@ -135,14 +120,14 @@ def wait_for_totals(database: Database, now: int) -> None:
 
 
 def measure(count: int, released: str | None, url: str | None) -> dict[str, float]:
-    today, now, seconds = str(Path(sys.executable).with_name("fairslice")), wall_clock(), {}
+    now, seconds = wall_clock(), {}
     # Neither end lies on a whole hour.
     year = {"since": rfc3339(now - 365 * DAY), "until": rfc3339(now)}
     with tempfile.TemporaryDirectory() as folder:
         data = Path(folder, "data")
         Path(folder, "lab.yaml").write_text(LAB)
         flags = ["--config", f"{folder}/lab.yaml", *(["--database", url] if url else [])]
-        with serving(released or today, data, flags):
+        with serving(data, *flags, program=released or FAIRSLICE):
             database = Database(database_url(data, url), migrate=False)
             if released:
                 timed(data, year, 1)  # This starts its worker process.
@@ -151,7 +136,7 @@ def measure(count: int, released: str | None, url: str | None) -> dict[str, floa
         if not released:
             store(database, count, now)
         began = time.perf_counter()
-        with closing(database), serving(today, data, flags):
+        with closing(database), serving(data, *flags):
             wait_for_totals(database, now)
             seconds["upgrade and first totals, once"] = time.perf_counter() - began
             for name, query in REPORTS.items():

@@ -6,6 +6,9 @@ from playwright.sync_api import expect
 from tests.support.history import store_a_past_month
 from tests.support.server import eventually
 
+# The server's workers give way to every other process, so a loaded machine starves them.
+pytestmark = pytest.mark.timeout(600)
+
 
 @pytest.fixture
 def month(tmp_path):
@@ -18,8 +21,9 @@ def server(month, serve):
 
 
 def test_a_manager_reads_and_downloads_a_closed_month(server, visit, month):
-    eventually(lambda: server.client.months()[-1].closed, seconds=120)
+    eventually(lambda: server.client.months()[-1].closed, seconds=500)
     page = visit("sam")
+    page.set_default_timeout(500_000)
     page.get_by_role("link", name="Statements").click()
     page.get_by_label("Month").select_option(month)
     page.get_by_role("button", name="Show").click()
@@ -41,4 +45,10 @@ def test_a_manager_reads_and_downloads_a_closed_month(server, visit, month):
     page.set_viewport_size({"width": 360, "height": 700})
     expect(rows[0].locator("td").last).to_be_visible()
     overflows = "parts => parts.some(part => part.scrollWidth > part.clientWidth)"
+    assert not page.locator("html, section").evaluate_all(overflows)
+
+    page.get_by_role("link", name="What opting in would give").click()
+    teams = page.locator("#opt-in tbody tr")
+    expect(teams).to_have_count(3, timeout=500_000)
+    expect(teams.last).to_contain_text("Too little history: 0 jobs")
     assert not page.locator("html, section").evaluate_all(overflows)

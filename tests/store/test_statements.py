@@ -83,11 +83,7 @@ def test_late_reports_correct_the_next_month_once_at_the_old_price(books):
     march = books.close("2026-03")
     books.set(prices={"main": "100.00"})
     books.end(ended_unseen, APRIL - 10 * HOUR)
-    with books.at(books.now):
-        run = books.scheduler.current_run(stopped.id)
-        books.scheduler.run_started(run.key, run.assigned_at)
-        books.scheduler.run_failing(run.key, Cause.DRAINED)
-    books.end(stopped)
+    books.stop(stopped)
     books.now = APRIL + 31 * DAY
     april = books.close("2026-04")
     assert books.view("2026-03") == march

@@ -7,16 +7,20 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from fairslice.accounting.usage_report import FUNDED, GPU, OWED, UNFUNDED, totals_between
+from fairslice.clock import wall_clock
 from fairslice.execution.run_states import Ending
+from fairslice.model.decisions import Decisions
 from fairslice.model.jobs import Job
-from fairslice.model.lab import Lab
+from fairslice.model.lab import Lab, TraceJob
 from fairslice.model.launch import Launch
 from fairslice.model.nodes import Node
 from fairslice.model.requests import JobRequest
+from fairslice.model.runs import Cause
 from fairslice.model.settings import Settings
 from fairslice.model.units import DAY, HOUR, MINUTE, NEVER, millis_of
 from fairslice.scheduler import Scheduler
 from fairslice.server.control.transaction import Transaction
+from fairslice.simulator.replay import replay
 from fairslice.store import jobs, lab, lease, state, usage, usage_spans, usage_totals
 from fairslice.store.database import Database, sqlite_url
 from tests.support.cluster import NODE, START, tree
@@ -65,6 +69,13 @@ class History:
             self.scheduler.run_started(run.key, run.assigned_at)
             self.scheduler.run_ended(run.key, Ending(at or self.now, 0))
 
+    def stop(self, job):
+        with self.at(self.now):
+            run = self.scheduler.current_run(job.id)
+            self.scheduler.run_started(run.key, run.assigned_at)
+            self.scheduler.run_failing(run.key, Cause.DRAINED)
+        self.end(job)
+
     def sum_totals(self, meanwhile=lambda: None):
         with self.database.writing() as connection:
             until = usage_totals.begin_summing(connection, self.now)
@@ -74,6 +85,13 @@ class History:
             has_added = usage_totals.add_rows(connection, made)
         if has_added:
             self.sum_totals()
+
+
+def requeue_as_resumable(transaction, old):
+    again = Job(old.id, old.owner, old.submitted_at, replace(old.request, resumable=True, pools=()))
+    again.run_count, again.released_at = old.run_count, transaction.now
+    transaction.scheduler.submit(again)
+    jobs.reopen(transaction.connection, jobs.StoredJob(again, "", LAUNCH), transaction.now)
 
 
 def check_totals_against_runs(database, seed):
@@ -159,12 +177,7 @@ def _random_change(history, rng):
                 name = f"m{rng.randrange(3)}"
                 scheduler.update_node(Node(name, "other" if name == "m0" else "main", NODE))
             case 5 if ended := jobs.latest_ended(transaction.connection, 3):
-                old = rng.choice(ended)
-                request = replace(old.request, resumable=True, pools=())
-                again = Job(old.id, old.owner, old.submitted_at, request)
-                again.run_count, again.released_at = old.run_count, now
-                scheduler.submit(again)
-                jobs.reopen(transaction.connection, jobs.StoredJob(again, "", LAUNCH), now)
+                requeue_as_resumable(transaction, rng.choice(ended))
             case _:
                 for each in (run, *(r for r in runs if r.notice_at)):
                     scheduler.run_ended(each.key, Ending(now - late, 0))
@@ -188,3 +201,27 @@ def store_a_past_month(data_folder, **statement_settings):
         with database.writing() as connection:
             lease.give_up(connection, history.epoch)
     return f"{day:%Y-%m}"
+
+
+def store_two_busy_days(data_folder):
+    """Each team sends eight jobs of an hour now and then. Only those of `saves` can resume."""
+    data_folder.mkdir(parents=True)
+    start = wall_clock() - 2 * DAY
+    bursts = {"long": range(0, 40, 8), "saves": range(4, 40, 8), "new": [44]}
+    world = Lab(budgets=tree({"long": 25, "saves": 50, "new": 25}), nodes=(Node("n", "p", NODE),))
+    rows = []
+    for team, hours in bursts.items():
+        terms = {"min_runtime": HOUR if team == "saves" else 7 * DAY, "resumable": team == "saves"}
+        rows += [TraceJob("", start + n * HOUR, team, team, 1, HOUR, **terms) for n in hours] * 8
+    ended, stored = [], Decisions(nodes={node.name: node for node in world.nodes})
+
+    def observe(_, arrived, decisions):
+        ended.extend(jobs.StoredJob(job, "", LAUNCH) for job in arrived)
+        stored.runs |= decisions.runs
+
+    replay(world, rows, observe=observe)
+    database = Database(sqlite_url(data_folder / "fairslice.db"))
+    with closing(database), database.writing() as connection:
+        lab.seed(connection, world, start)
+        jobs.add_jobs(connection, ended)
+        state.save_decisions(connection, stored)

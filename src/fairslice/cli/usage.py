@@ -9,13 +9,14 @@ from zoneinfo import ZoneInfo
 import click
 
 from fairslice.cli.options import PAST_TIME, parsed_by
-from fairslice.cli.output import emit, json_option
+from fairslice.cli.output import emit, json_option, note
 from fairslice.client import Client, InvalidInput
 from fairslice.formats.dates import start_of
 from fairslice.model.errors import suggest
 from fairslice.model.units import SECOND, millis_of
 from fairslice.reports import budgets as reports
 from fairslice.reports import statements
+from fairslice.reports.opt_in import opt_in_text
 
 _GROUPS = ("budget", "person", "pool")
 _PERIODS = ("day", "week", "month")
@@ -56,6 +57,11 @@ def _end_time(text: str) -> datetime:
     metavar="MONTH",
     help="Show the statement of a month, with costs: 2027-03, this or last.",
 )
+@click.option(
+    "--opt-in",
+    is_flag=True,
+    help="Show how much sooner each team's jobs would start if they could resume.",
+)
 @click.option("--budget", metavar="PATH", help="Only this budget and those below it.")
 @click.option("--person", metavar="NAME", help="Only this person's jobs.")
 @click.option("--pool", metavar="NAME", help="Only in this pool.")
@@ -66,12 +72,18 @@ def usage(
     since: datetime | None,
     until: datetime | None,
     month: str | None,
+    opt_in: bool,
     as_csv: bool,
     as_json: bool,
     **filters: Any,
 ) -> None:
     """Show GPU-hours owed, received, idle and lost to stops, or a month's statement."""
-    if month is not None:
+    if opt_in:
+        budget = filters.pop("budget")
+        others = {"by": by, "since": since, "until": until, "month": month, "csv": as_csv}
+        _refuse_beside("--opt-in", **others, **filters)
+        _opt_in(budget, as_json)
+    elif month is not None:
         _refuse_beside("--month", by=by, since=since, until=until)
         found = Client().statement(month or "this", **filters)
         as_text = statements.statement_csv if as_csv else statements.statement_text
@@ -83,6 +95,14 @@ def usage(
 def _refuse_beside(flag: str, **others: object) -> None:
     for name in filter(others.get, others):
         raise InvalidInput(f"{flag} does not go with --{name}. Leave one of them out.")
+
+
+def _opt_in(budget: str | None, as_json: bool) -> None:
+    found = (client := Client()).opt_in(budget=budget, wait=False)
+    if not found.ready:
+        note("Replaying the recent history for each team. In a busy lab this takes minutes.")
+        found = client.opt_in(budget=budget)
+    emit(found, as_json, lambda: opt_in_text(found))
 
 
 def _report(

@@ -1,5 +1,6 @@
 """`Client`: everything that the CLI can do, for programs."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from datetime import datetime
@@ -28,6 +29,7 @@ from fairslice.model.views import (
     LabView,
     MonthView,
     NodeView,
+    OptInView,
     PersonView,
     RepairCounts,
     RepairView,
@@ -42,6 +44,7 @@ from fairslice.model.views import (
 )
 
 _REPORT_SECONDS = 600
+_POLL_SECONDS = 0.5
 _BACKUP_SECONDS = 3600
 
 
@@ -193,6 +196,12 @@ class Client(ServiceClient):
         path = f"/statements/{quote(month.replace('/', '-'), safe='')}"
         query = {"budget": budget, "person": person, "pool": pool}
         return self._http.call(StatementView, "GET", path, query, min_timeout=_REPORT_SECONDS)
+
+    def opt_in(self, *, budget: str | None = None, wait: bool = True) -> OptInView:
+        """What each team would gain if its jobs could resume. The replays can take minutes."""
+        while not (found := self._http.get(OptInView, "/opt-in", budget=budget)).ready and wait:
+            time.sleep(_POLL_SECONDS)
+        return found
 
     # Services, the plan and forecasts
 

@@ -268,6 +268,36 @@ class StatementView:
 
 
 @dataclass(frozen=True, slots=True)
+class TeamOptIn:
+    """The waits are means over its funded `jobs`, and None unless it was replayed."""
+
+    budget: str
+    received: float
+    cannot_resume: float
+    """GPU-hours, of those received."""
+    jobs: int
+    state: Literal["pending", "clear", "unclear", "all_resume", "too_little_history"]
+    """`clear` if its wait changes by more than it differs between replays."""
+    wait_seconds: float | None = None
+    wait_if_resumable_seconds: float | None = None
+    wait_if_all_resumable_seconds: float | None = None
+    """If the jobs of every team could resume."""
+
+
+@dataclass(frozen=True, slots=True)
+class OptInView:
+    """It is empty until the history has been read, and `ready` once no team is pending."""
+
+    ready: bool = False
+    since: str | None = None
+    until: str | None = None
+    min_jobs: int = 0
+    min_history_seconds: float = 0
+    """With less than either of these, a team is not replayed."""
+    teams: list[TeamOptIn] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
 class EventView:
     id: int
     at: str

@@ -1,4 +1,4 @@
-"""Monthly statements and what opting in would give, in words, tables and CSV."""
+"""Monthly statements in words, tables and CSV."""
 
 import csv
 import io
@@ -16,6 +16,7 @@ from fairslice.reports.budgets import FIGURES, WHAT_FIGURES_MEAN
 from fairslice.reports.terminal import table
 
 NO_BUDGET = "no budget"
+NOTHING_USED = "No GPU time was used or asked for."
 _READ_AS_A_VALUE = re.compile(r"[ (.$]*\d[\d .,:/%()e+-]*|true|false", re.IGNORECASE)
 
 
@@ -72,9 +73,11 @@ def statement_text(statement: StatementView) -> str:
         if each.corrects
     ]
     corrections = section(["CORRECTS", "BUDGET", "PERSON", "POOL"], late)
+    title = printable(f"Statement of {of} for {month_name(statement.month)}")
+    if not statement.lines:
+        return f"{title}\n{standing(statement)}\n\n{NOTHING_USED}"
     parts = (
-        printable(f"Statement of {of} for {month_name(statement.month)}")
-        + f"\n{standing(statement)}",
+        f"{title}\n{standing(statement)}",
         section(["BUDGET"], budgets + [(["total"], total)] * (total.budget is None)),
         section(["PERSON"], [([str(line.person)], line) for line in statement.people]),
         section(["POOL", "PRICE"], [([str(p.pool), p.price or "-"], p) for p in statement.pools]),

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp
 from fairslice import __version__
 from fairslice.model.errors import FairsliceError, NotFound, Unavailable, status_of
 from fairslice.server import backups, journal, people, shadow
-from fairslice.server.budgets import edits, grants, statements, usage
+from fairslice.server.budgets import edits, grants, opt_in, statements, usage
 from fairslice.server.channels import router as channels
 from fairslice.server.context import Instance
 from fairslice.server.jobs.forecasts import router as forecasts
@@ -43,6 +43,7 @@ ROUTERS = (
     edits.router,
     usage.router,
     statements.router,
+    opt_in.router,
     targets,
     grants.router,
     nodes,

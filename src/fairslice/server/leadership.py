@@ -26,6 +26,7 @@ from fairslice.server.auth.sessions import Sessions
 from fairslice.server.background import PeriodicTask, Workers
 from fairslice.server.budgets import grants
 from fairslice.server.budgets.bookkeeping import keep_books
+from fairslice.server.budgets.opt_in import OptInStudies
 from fairslice.server.budgets.slurm_accounts import AccountFollower, AccountTree
 from fairslice.server.channels import Delivery
 from fairslice.server.context import Instance, LeaderServices
@@ -112,6 +113,7 @@ def lead(
                 controllers,
                 shells,
                 JobListCache(),
+                OptInStudies(workers.replays),
                 Delivery(options.notification_channels, database, loop, options.public_url),
             ),
         )

@@ -125,6 +125,13 @@ def sum_spans(connection: Connection, edges: Sequence[Millis]) -> list[Totals]:
     return totals_between(edges, spans)
 
 
+def sum_unsaved_runs(connection: Connection, since: Millis, until: Millis) -> Totals:
+    """Of the jobs that cannot resume."""
+    rows = connection.execute(_RUNS_BETWEEN, {"start": since, "end": until})
+    unsaved = _spans_of_runs((row for row in rows if row.unsaved), restart_cost=0)
+    return totals_between([since, until], unsaved)[0]
+
+
 def spans_of_jobs(connection: Connection, job_ids: Collection[int]) -> list[Span]:
     """Their runs and their demand. What is owed follows from the demand of all jobs."""
     ids, restart_cost = list(job_ids), lab.load_restart_cost(connection)

@@ -125,6 +125,7 @@ def following(
 ) -> Iterator[None]:
     """Store the decisions inside this. `new` are the jobs that were added for them."""
     changed = {key.job_id: live.get(key.job_id) for key in decisions.runs} | decisions.jobs
+    changed |= {job.id: job for job in new}
     old = {key for key, job in changed.items() if not job or job.submitted_at < now - DELAY}
     old |= {run.job_id for run in decisions.runs.values() if run.assigned_at < now - DELAY}
     if not old:
