@@ -3,7 +3,8 @@
     python benchmarks/dashboard.py [FOLDER_FOR_SCREENSHOTS]
 
 The server, its database and the browser are real. Its two weeks of history come from replaying
-generated jobs on 128 nodes, and its engine only says that those nodes and runs are there.
+generated jobs on 128 nodes, and its engine only says that those nodes and runs are there. It
+needs what `make test-browser` does.
 """
 
 import math
@@ -11,11 +12,14 @@ import multiprocessing
 import random
 import re
 import shutil
+import socket
 import sys
 import tempfile
+import threading
 import time
 from contextlib import closing
 from datetime import datetime, timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from statistics import median
 
@@ -39,6 +43,7 @@ from fairslice.model.targets import DomainPolicy, TargetSettings, Weights
 from fairslice.model.units import DAY, HOUR
 from fairslice.server import engine_choice
 from fairslice.server.data_dir import database_url
+from fairslice.server.services.local_proxies import LocalProxies
 from fairslice.simulator.replay import replay
 from fairslice.store import jobs, lab, state, usage
 from fairslice.store.database import Database
@@ -106,15 +111,23 @@ class OneLog(JobFolders):
         return LogChunk(offset, LOG[offset : offset + max_bytes])
 
 
+class Replica(BaseHTTPRequestHandler):
+    def do_GET(self) -> None:
+        self.send_response_only(200)
+        self.end_headers()
+
+
 class StillEngine:
     """Its runs start at once, and never end."""
 
-    is_shadow, isolation = False, ""
+    is_shadow, isolation, network = False, "", ""
 
     def __init__(self, context: EngineContext) -> None:
         self.files = OneLog(context.home)
         self.files.prepare()
         self._emit: Emit = lambda _: None
+        self._replicas = ThreadingHTTPServer(("127.0.0.1", 0), Replica)
+        threading.Thread(target=self._replicas.serve_forever, daemon=True).start()
 
     def observe(self, expected: ExpectedState) -> ObservedState:
         return ObservedState(NODES, {each.run.key for each in expected.runs}, [])
@@ -127,6 +140,12 @@ class StillEngine:
 
     def checkpoint_dir(self, job: Job) -> str:
         return ""
+
+    def open_port(self, key: RunKey, launch: Launch, port: int) -> socket.socket:
+        return socket.create_connection(self._replicas.server_address)
+
+    def host_of(self, key: RunKey) -> str:
+        return "127.0.0.1"
 
     def _do_nothing(self, *_: object) -> list[EngineEvent]:
         return []
@@ -191,8 +210,8 @@ def measure(client: Client, pictures: Path | None) -> None:
                 page.emulate_media(color_scheme=scheme)
                 page.screenshot(path=pictures / f"{number}-{scheme}.png", full_page=number == 1)
         page.goto(f"{client.url}/budgets/edit?under=language")
-        for field, share in (("share0", "35"), ("share2", "35")):
-            page.fill(f"[name={field}]", share)
+        for team in ("pretrain", "evals"):
+            page.get_by_label(f"Share of language/{team}").fill("35")
         began = time.monotonic()
         page.get_by_role("button", name="Preview").click()
         page.get_by_text("Both columns replay").wait_for(timeout=120_000)
@@ -210,7 +229,7 @@ def main() -> None:
             while server.is_alive() and not (data / "url").exists():
                 time.sleep(0.1)
             url, token = ((data / name).read_text().strip() for name in ("url", "admin.token"))
-            add_the_present(client := Client(url, token))
+            add_the_present(client := Client(url, token, timeout=120))
             measure(client, Path(sys.argv[1]) if sys.argv[1:] else None)
         except Exception:
             print((data / "log").read_text()[-3000:], file=sys.stderr)
@@ -218,6 +237,9 @@ def main() -> None:
         finally:
             server.terminate()
             server.join()
+            proxies = LocalProxies(data / "proxies")
+            for service_id in proxies.proxied_services():
+                proxies.stop_proxy(service_id)
 
 
 if __name__ == "__main__":
