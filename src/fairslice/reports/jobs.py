@@ -201,11 +201,15 @@ def _expiry(job: JobView) -> str:
     return f"{what}{f' in {duration(left)}' * (left > 0)}: fairslice extend {job.id}"
 
 
+def needs(job: JobView) -> str:
+    parts = [gpus_of(job)]
+    parts += [f"{format_memory(job.gpu_memory_mib)} on each GPU"] if job.gpu_memory_mib else []
+    parts += [counted(job.cpus, "CPU")] if job.cpus else []
+    parts += [f"{format_memory(job.memory_mib)} of memory"] if job.memory_mib else []
+    return f"{', '.join(parts)} in {pools_of(job)}, priority {job.priority}"
+
+
 def job_details(job: JobView, outlook: Mapping[str, Sequence[str]]) -> str:
-    needs = [gpus_of(job)]
-    needs += [f"{format_memory(job.gpu_memory_mib)} on each GPU"] if job.gpu_memory_mib else []
-    needs += [counted(job.cpus, "CPU")] if job.cpus else []
-    needs += [f"{format_memory(job.memory_mib)} of memory"] if job.memory_mib else []
     known = {
         "Job": f"{job.id} ({_title(job)}), submitted by {job.owner} at {local_time(job.submitted)}",
         "State": status(job),
@@ -213,14 +217,14 @@ def job_details(job: JobView, outlook: Mapping[str, Sequence[str]]) -> str:
         **outlook,
         "Array": "" if job.array_id is None else f"task {job.array_index} of array {job.array_id}",
         "After": abridge([*job.after, *job.after_any]),
-        "Needs": f"{', '.join(needs)} in {pools_of(job)}, priority {job.priority}",
+        "Needs": needs(job),
         "Pays": payer(job),
         "Protection": protection_rules(job),
         "Forecast": f"about {duration(round(job.expected_seconds))}"
         if job.expected_seconds
         else "",
         "Times out": local_time(job.times_out) if job.times_out else "",
-        "Used": _usage(job.runs),
+        "Used": usage(job.runs),
         "Retries": str(job.retries or ""),
         "Came as": (job.origin or "").partition("#")[0],
         "Image": job.image or "",
@@ -248,7 +252,7 @@ def job_details(job: JobView, outlook: Mapping[str, Sequence[str]]) -> str:
     return f"{text}\n\n{table(header, rows, right=('RUN', 'EXIT'))}"
 
 
-def _usage(runs: Sequence[RunView]) -> str:
+def usage(runs: Sequence[RunView]) -> str:
     """The peaks are over all runs. The GPUs' load is that of the last that was measured."""
     memory = max((run.peak_memory_mib or 0 for run in runs), default=0)
     on_gpu = max((run.peak_gpu_memory_mib or 0 for run in runs), default=0)

@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
 
+from fairslice.execution.gpu_history import GpuHistories
 from fairslice.model.job_views import JobView
 from fairslice.model.jobs import LIVE_STATES, Job, JobState
 from fairslice.model.runs import RunKey
@@ -20,6 +21,7 @@ from fairslice.server.validation import MAX_ID, Label
 from fairslice.store import jobs
 from fairslice.store.jobs import JobFilter
 from fairslice.web.cache import Cache
+from fairslice.web.charts import gpu_charts
 from fairslice.web.forms import Form, filled
 from fairslice.web.logs import log_tail
 from fairslice.web.rendering import back_to, render
@@ -129,6 +131,8 @@ def one_job(
     number = run if 1 <= run <= len(view.runs) else len(view.runs)
     if number and may_act:
         log = log_tail(server.engine, RunKey(job_id, number))
+    recorder = server.engine if isinstance(server.engine, GpuHistories) else None
+    history = recorder.gpu_history(RunKey(job_id, number)) if recorder else None
     return render(
         request,
         "job.html",
@@ -137,6 +141,8 @@ def one_job(
         may_act=may_act,
         log=log,
         log_run=number,
+        records_gpus=recorder is not None,
+        gpu_charts=history and gpu_charts(history),
         spans=_spans(view),
     )
 

@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse
 
 from fairslice import __version__
 from fairslice.model.budgets import BudgetTree
-from fairslice.model.units import SECOND, counted, format_duration
+from fairslice.model.units import SECOND, counted, format_duration, format_memory
 from fairslice.reports import budgets, jobs
 from fairslice.reports.replays import hours
 from fairslice.server.context import Instance
@@ -203,8 +203,9 @@ _FILTERS: dict[str, Any] = {
     "segment": lambda text: quote(text, safe=""),
     "command": shlex.join,
     "payer": jobs.payer,
-    "gpus_of": jobs.gpus_of,
-    "pools_of": jobs.pools_of,
+    "needs": jobs.needs,
+    "usage": jobs.usage,
+    "memory": format_memory,
     "job_rules": budgets.job_rules,
     "protection_rules": jobs.protection_rules,
     "standing": jobs.standing,

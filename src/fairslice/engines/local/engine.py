@@ -20,6 +20,7 @@ from fairslice.engines.local.machine import IdleDetector, LocalMachine, lasting_
 from fairslice.engines.local.runs import LocalRuns, was_handed_over
 from fairslice.execution.engine import Emit, ExpectedState, ObservedState
 from fairslice.execution.events import EngineEvent
+from fairslice.execution.gpu_history import GpuHistory
 from fairslice.execution.job_files import JobFolders
 from fairslice.execution.launch import Assignment
 from fairslice.execution.unix_users import find_unix_user
@@ -63,7 +64,7 @@ class LocalEngine:
 
         self._runs = LocalRuns(self._runs_dir)
         self._idleness = IdleDetector(self._machine)
-        self._gpu_use = GpuUse(self._machine)
+        self._gpu_use = GpuUse(self._machine, self.files)
         self._nodes: list[Node] = []
         self._refreshed_at = 0
         self._forking: list[subprocess.Popen[bytes]] = []
@@ -185,6 +186,9 @@ class LocalEngine:
     def under_repair(self, node: str) -> AbstractContextManager[None]:
         return self._machine.monitor.released()
 
+    def gpu_history(self, key: RunKey) -> GpuHistory | None:
+        return self._gpu_use.saved(key)
+
     def strangers(self) -> list[StrangerView]:
         with self._lock.held():
             return list(self._machine.strangers(self._runs.occupancy()))
@@ -200,7 +204,7 @@ class LocalEngine:
                         # Or the processes of a run that has just ended would count as foreign.
                         self._machine.monitor.refresh()
                     self._send([*events, *self._node_changes()])
-                    self._gpu_use.sample(self._runs.started())
+                    self._gpu_use.sample(self._runs.started(), wall_clock())
                     started, after = self._runs.started(), self._idle_after()
                     self._send([*self._idleness.sample(started, wall_clock(), after)])
             except Deposed:
