@@ -110,6 +110,9 @@ class OneLog(JobFolders):
     def read_log(self, key: RunKey, offset: int, max_bytes: int) -> LogChunk:
         return LogChunk(offset, LOG[offset : offset + max_bytes])
 
+    def log_size(self, key: RunKey) -> int:
+        return len(LOG)
+
 
 class Replica(BaseHTTPRequestHandler):
     def do_GET(self) -> None:

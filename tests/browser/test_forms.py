@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.conftest import IN_A_WEEK, LAB
-from tests.support.pages import press, problem_beside
+from tests.support.pages import answer_dialogs, press, problem_beside
 from tests.support.server import eventually
 
 
@@ -13,12 +13,6 @@ def server(serve):
     server = serve(LAB, arguments=("--virtual-nodes", "a100:2x4,h100:1x4"))
     yield server
     assert "Traceback" not in server.log, server.log
-
-
-def answer_dialogs(page, accept):
-    asked = []
-    page.on("dialog", lambda d: (asked.append(d.message), d.accept() if accept[0] else d.dismiss()))
-    return asked
 
 
 def specs(server):

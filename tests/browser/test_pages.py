@@ -45,10 +45,12 @@ def test_a_manager_previews_an_edit_on_past_jobs_and_saves_it_with_a_reason(visi
     expect(page.locator("#preview")).to_contain_text("replay the 2 jobs")
     expect(page.locator("#preview tbody")).to_contain_text("olmo/evals")
     assert len(server.client.budgets()) == 4
+    page.get_by_label("Members of olmo/evals").fill("ann")
+    expect(page.locator("#preview")).to_be_hidden()
     press(page, "Save")
     expect(page.get_by_role("alert")).to_contain_text("Say why")
     page.get_by_label("Reason").fill("a new team")
-    press(page, "Save")
+    page.get_by_role("button", name="Save").evaluate("button => { button.click(); button.click() }")
     expect(page.locator("#changes")).to_contain_text("maria: a new team")
     saved = {spec.path: spec for spec in server.client.lab("olmo").budgets}
     assert [saved[f"olmo/{name}"].share for name in ("pretrain", "evals", "data")] == [50, 30, 20]
@@ -161,6 +163,7 @@ def test_a_service_and_targets_are_drawn_in_their_teams_colour(visit, server):
     server.client.create_service("chat", web, budget="robotics", capacity=9, max_replicas=4)
     past = [(datetime.now() - timedelta(hours=n), 5 + n % 24) for n in range(72)]
     server.client.report_traffic("chat", history=past)
+    server.client.expect_traffic("chat", 30, datetime.now() + timedelta(hours=3))
     domains = dict.fromkeys(
         ("olmo", "robotics"), dict.fromkeys(("spending", "priority", "usage"), 1)
     )
@@ -168,6 +171,8 @@ def test_a_service_and_targets_are_drawn_in_their_teams_colour(visit, server):
     eventually(lambda: server.client.targets()[1].received)
     page = visit("sam", "/plan")
     expect(page.locator(".traffic .band, .traffic .real")).to_have_count(2)
+    expect(page.locator(".traffic .surge")).to_have_count(1)
+    expect(page.locator("main")).to_contain_text("Announced: 30 requests a second")
     colour = page.locator(".bar.replica rect").first.evaluate("e => getComputedStyle(e).fill")
     page.goto("/targets")
     expect(page.locator("tr", has_text="robotics").locator(".fill")).to_have_css("fill", colour)

@@ -2,9 +2,7 @@
 
 from playwright.sync_api import expect
 
-from tests.support.pages import next_refresh
-
-PHONE = {"viewport": {"width": 375, "height": 600}}
+from tests.support.pages import PHONE, next_refresh
 
 
 def test_a_refresh_keeps_buttons_typing_selection_and_the_place_in_the_log(visit, server):
@@ -17,6 +15,7 @@ def test_a_refresh_keeps_buttons_typing_selection_and_the_place_in_the_log(visit
         window.button = document.querySelector("#cancel button");
         getSelection().selectAllChildren(document.querySelector("dt"));
         document.getElementById("log").scrollTop = 50;
+        document.styleSheets[0].insertRule("table { min-width: 600px }");
         document.querySelector("section:has(table)").scrollLeft = 40;
     }""")
     (server.folder / "go").touch()

@@ -23,6 +23,11 @@ def test_a_progress_bar_pushes_no_line_out():
     assert as_shown(b"loading\n" + bar) == "loading\n 50000/50000 [#####     ]"
 
 
+def test_nor_does_a_bar_below_another():
+    inner = b"".join(b"\n\rbatch %5d\x1b[A" % step for step in range(9000))
+    assert as_shown(b"loading\n\repoch 1" + inner) == "loading\nepoch 1\nbatch  8999"
+
+
 def test_a_long_log_shows_its_end_from_the_start_of_a_line():
     first, second, *_, last = as_shown(b"".join(b"step %d\n" % n for n in range(9999))).split("\n")
     assert (first, second[:5], last) == ("…", "step ", "step 9998")

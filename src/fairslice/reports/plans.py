@@ -41,6 +41,12 @@ class Timetable:
     steps: int
     bars: list[Bar]
 
+    def room_after(self, bar: Bar) -> float:
+        """Until the next labelled bar in its first row."""
+        beside = (b for b in self.bars if b.first_row <= bar.first_row < b.first_row + b.rows)
+        later = (b.start for b in beside if b.kind != "job" and b.start > bar.start)
+        return min(later, default=1) - bar.end
+
 
 def timetable_of_problem(problem: Problem, plan: Plan) -> Timetable:
     steps, bars = problem.steps, []

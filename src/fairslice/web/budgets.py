@@ -80,6 +80,7 @@ def tree(
     def manages(budget_id: int | None) -> bool:
         return caller.admin or budgets.manages(caller.name, budget_id)
 
+    sizes = server.loop.read(lambda scheduler: dict(scheduler.pool_sizes))
     active = grants.list_grants(server, GrantState.ACTIVE, limit=500).items
     past = [g for g in grants.list_grants(server, cursor=grants_before, limit=500).items if g.ended]
     return render(
@@ -92,7 +93,7 @@ def tree(
         managed=set(paths(lambda budget: manages(budget.id))),
         grantable=paths(lambda budget: manages(budget.parent_id)),
         spendable=paths(lambda b: not budgets.children(b.id) and may_spend(caller, budgets, b.id)),
-        pools=server.loop.read(lambda scheduler: list(scheduler.pool_sizes)),
+        pools=sorted(sizes, key=lambda pool: -sizes[pool]),
         requests=grants.list_requests(server, RequestState.OPEN, limit=500).items,
         decided=_decided(server, caller, requests_before),
         grants=active,

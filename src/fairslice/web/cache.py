@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, wait
+from math import inf
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from cachetools import LRUCache
@@ -36,13 +37,16 @@ class BackgroundCache:
             entry = self._entries.get(key)
         return entry.answer if entry else None
 
-    def get(self, key: Hashable, fresh_seconds: float, work: Callable[[], T]) -> T | None:
-        """The latest answer, or None while the first is being computed."""
+    def get(
+        self, key: Hashable, fresh_seconds: float, work: Callable[[], T], stale_seconds: float = inf
+    ) -> T | None:
+        """The latest answer. None while one is computed, if there is none or it is stale."""
         now = time.monotonic()
         with self._lock:
             entry = self._entries.get(key)
             if entry is None or (entry.future.done() and entry.started_at + fresh_seconds < now):
-                entry = _CachedAnswer(now, _in_thread(work), entry.answer if entry else None)
+                kept = entry.answer if entry and now < entry.started_at + stale_seconds else None
+                entry = _CachedAnswer(now, _in_thread(work), kept)
                 self._entries[key] = entry
         if entry.answer is None:
             wait([entry.future], _MAX_WAIT_SECONDS)

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 
 from fairslice.execution.gpu_history import GpuHistory, Readings
-from fairslice.model.plan_views import TrafficView
+from fairslice.model.plan_views import SurgeView, TrafficView
 from fairslice.model.units import Millis
 
 WIDTH, HEIGHT = 480, 120
@@ -18,7 +18,7 @@ class _Scale:
     count: int
     top: float
 
-    def point(self, index: int, value: float) -> str:
+    def point(self, index: float, value: float) -> str:
         x, y = (index + 0.5) * WIDTH / self.count, HEIGHT * (1 - value / (self.top or 1))
         return f"{x:.1f},{y:.1f}"
 
@@ -37,11 +37,21 @@ class TrafficChart:
     real: str
     median: str
     band: str
+    surges: str
     ticks: list[tuple[float, str]]
 
 
-def traffic_chart(hours: Sequence[TrafficView], zone: tzinfo) -> TrafficChart:
-    scale = _Scale(len(hours), max(n or 0 for h in hours for n in (h.rate, h.p90)))
+def traffic_chart(
+    hours: Sequence[TrafficView], surges: Sequence[SurgeView], zone: tzinfo
+) -> TrafficChart:
+    def place(timestamp: str) -> float:
+        """Of a moment, in the hours' numbers. An hour's point is at its middle."""
+        since = datetime.fromisoformat(timestamp) - datetime.fromisoformat(hours[0].hour)
+        return min(max(since / timedelta(hours=1), 0), len(hours)) - 0.5
+
+    shown = [(a, b, s.rate) for s in surges if (a := place(s.start)) < (b := place(s.end))]
+    rates = [rate or 0 for hour in hours for rate in (hour.rate, hour.p90)]
+    scale = _Scale(len(hours), max(rates + [rate for _, _, rate in shown]))
     known = [(n, h.p50, h.p90) for n, h in enumerate(hours) if h.p50 is not None and h.p90]
     around = [scale.point(n, high) for n, _, high in known]
     around += [scale.point(n, low) for n, low, _ in known[::-1]]
@@ -52,6 +62,7 @@ def traffic_chart(hours: Sequence[TrafficView], zone: tzinfo) -> TrafficChart:
         scale.line([hour.rate for hour in hours]),
         scale.line([hour.p50 for hour in hours]),
         f"M{'L'.join(around)}Z" if around else "",
+        "".join(f"M{scale.point(a, rate)}L{scale.point(b, rate)}" for a, b, rate in shown),
         [(n * step, f"{at:%H:%M}") for n, at in enumerate(clocks) if at.hour % 12 == 0],
     )
 

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -29,8 +30,9 @@ from fairslice.web.rendering import back_to, render
 router = APIRouter(prefix="/jobs")
 
 PAGE = 100
+_ESTIMATE_SECONDS = 30
 _ENDED = tuple(state for state in JobState if state not in LIVE_STATES)
-_ID = re.compile("[0-9]{1,9}")
+_ID = re.compile("#?([0-9]{1,9})")
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,32 +57,32 @@ def queue(
     lists = server.loop.read(_live_lists)
     places = {job_id: place for place, job_id in enumerate(lists["waiting"], 1)}
     with server.database.reading() as connection:
-        if owner or below or name or search.pool:
-            by_id = jobs.get_jobs(connection, [int(name)]) if _ID.fullmatch(name) else {}
+        number = _ID.fullmatch(name)
+        by_id = jobs.get_jobs(connection, [int(number[1])]) if number else {}
+        if is_filtered := bool(owner or below or name or search.pool):
             matching = jobs.names_of(connection, wanted).keys() | by_id
             lists = {state: [n for n in ids if n in matching] for state, ids in lists.items()}
-            ended = {job_id for job_id, _ in jobs.list_revisions(connection, past, PAGE + 1)}
-            lists["ended"] = [
-                *{n for n in by_id if by_id[n].job.ended_at} - ended,
-                *sorted(ended, reverse=True),
-            ]
-        first = next((state for state, ids in lists.items() if ids), "waiting")
-        state = search.state or first
-        if state == "ended":
-            page = jobs.list_revisions(
-                connection, replace(past, cursor=search.after or None), PAGE + 1
-            )
-            ids = (not search.after and lists.get("ended")) or [job_id for job_id, _ in page]
-            onward = ids[PAGE - 1] if len(ids) > PAGE else None
-        else:
-            ids = lists[state][search.after : search.after + PAGE + 1]
-            onward = search.after + PAGE if len(ids) > PAGE else None
+        cursor = search.after or None if search.state == "ended" else None
+        if is_filtered or search.state == "ended":
+            page = jobs.list_revisions(connection, replace(past, cursor=cursor), PAGE + 1)
+            named = [n for n in by_id if by_id[n].job.ended_at and not cursor]
+            lists["ended"] = named + [job_id for job_id, _ in page if job_id not in by_id]
+    state = search.state or next((state for state, ids in lists.items() if ids), "waiting")
+    counts = {name: len(found) for name, found in lists.items()}
+    if state == "ended":
+        ids = lists[state]
+        onward = ids[PAGE - 1] if len(ids) > PAGE else None
+        if cursor or not is_filtered:
+            del counts[state]
+    else:
+        ids = lists[state][search.after :]
+        onward = search.after + PAGE if len(ids) > PAGE else None
     return render(
         request,
         "jobs.html",
         search=search,
         state=state,
-        counts={name: len(found) for name, found in lists.items()},
+        counts=counts,
         jobs=api.job_views(server, caller, ids[:PAGE]),
         places=places,
         onward=onward,
@@ -117,7 +119,7 @@ def one_job(
     view, estimate, log = api.get_job(job_id, server, caller), None, None
     job: Job = api.stored_job(server, job_id).job
     may_act = may_manage(caller, job, server.loop.budgets)
-    if view.state == "waiting":
+    if view.state == "waiting" and not view.held:
         # An estimate from before any of these changed would contradict the reason beside it.
         reserved = server.loop.read(lambda scheduler: scheduler.reservation_of(job_id))
         key = (
@@ -127,7 +129,8 @@ def one_job(
             view.reason_code,
             reserved and reserved.start // MINUTE,
         )
-        estimate = cache.get(key, 30, lambda: api.estimate_start(job_id, server, advice=True))
+        work = partial(api.estimate_start, job_id, server, advice=True)
+        estimate = cache.get(key, _ESTIMATE_SECONDS, work, stale_seconds=3 * _ESTIMATE_SECONDS)
     number = run if 1 <= run <= len(view.runs) else len(view.runs)
     if number and may_act:
         log = log_tail(server.engine, RunKey(job_id, number))

@@ -12,16 +12,14 @@ _READ_BYTES = 2 << 20
 _SHOWN_BYTES = 32 << 10
 _COLUMNS = 1000
 _KEPT_REDRAWS = 3
+_REDRAWN_BELOW = re.compile(
+    rb"(?<!\n)(\n{1,8})\r[^\r\n\x1b]*(?:\x1b\[A)+(?=\1\r[^\r\n\x1b]*\x1b\[A)"
+)
+"""A nested bar moves down, draws and moves up again. This is one that the next draws over."""
 
 
 def log_tail(engine: Engine, key: RunKey) -> str:
-    """Its length is not known, so the end is searched for."""
-    known, step = 0, _READ_BYTES // 2
-    while engine.files.read_log(key, known + step, 1).data:
-        known, step = known + step, 2 * step
-    while (step := step // 2) >= _READ_BYTES // 4:
-        known += step * bool(engine.files.read_log(key, known + step, 1).data)
-    offset, data = max(0, known - _READ_BYTES), b""
+    offset, data = max(0, engine.files.log_size(key) - _READ_BYTES), b""
     while (
         len(data) < 2 * _READ_BYTES
         and (chunk := engine.files.read_log(key, offset, _READ_BYTES)).data
@@ -32,6 +30,7 @@ def log_tail(engine: Engine, key: RunKey) -> str:
 
 def as_shown(data: bytes, is_whole: bool = True) -> str:
     # A progress bar draws one line thousands of times, and would push all the others out.
+    data = _REDRAWN_BELOW.sub(b"", data)
     lines = (line.rsplit(b"\r", _KEPT_REDRAWS) for line in data.split(b"\n"))
     data = b"\n".join(b"\r".join(line[-_KEPT_REDRAWS:]) for line in lines)
     if is_whole and len(data) <= _SHOWN_BYTES:

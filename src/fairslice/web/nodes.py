@@ -6,11 +6,12 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Request, Response
 
+from fairslice.clock import wall_clock
 from fairslice.model.errors import NotFound
 from fairslice.model.jobs import Job, JobState
 from fairslice.model.nodes import NodeStatus
 from fairslice.model.runs import Run
-from fairslice.model.units import Millis
+from fairslice.model.units import Millis, rfc3339
 from fairslice.scheduler import Scheduler
 from fairslice.server import nodes as api
 from fairslice.server.context import Caller, Server
@@ -74,12 +75,20 @@ def pool_summaries(scheduler: Scheduler) -> dict[str, PoolSummary]:
         node, pool = status.node, pools[status.node.pool]
         holdings = sorted(on_node[node.name], key=lambda each: (each.budget or "~", each.job_id))
         pool.nodes.append((status, holdings))
+        if node.silent_since:
+            pool.gpus["out"] += node.capacity.gpus
+            continue
         for holding in holdings:
             pool.gpus[holding.kind] += holding.gpus
         pool.gpus["others"] += node.foreign.gpus
         free = max(0, node.capacity.gpus - status.held_gpus - node.foreign.gpus)
         pool.gpus["idle" if status.in_service else "out"] += free
     return dict(sorted(pools.items()))
+
+
+def is_booked(status: NodeStatus) -> bool:
+    """Its drain has not begun, and jobs that fit can still start on it."""
+    return status.drain is not None and status.drain.start > wall_clock()
 
 
 def _holding(job: Job, run: Run, budget: str | None, gpus: int, now: Millis) -> Holding:
@@ -114,15 +123,23 @@ def one_node(request: Request, name: str, server: Server) -> Response:
 @router.post("/{name}/drain")
 def drain(request: Request, name: str, form: Form, server: Server, caller: Caller) -> Response:
     asked = DrainRequest.model_validate(filled(request, form, "at"))
+    questions = []
+    # Somebody else may have booked it since this page was last refreshed.
+    statuses = server.loop.read(lambda scheduler: scheduler.nodes())
+    if not asked.at and any(each.node.name == name and is_booked(each) for each in statuses):
+        questions.append(f"A drain of {name} is booked for later. Drain it now instead?")
     if asked.force:
-        require_confirmation(
-            form, f"Stop protected runs on {name} too? Those that cannot resume lose their work."
+        questions.append(
+            f"Stop protected runs on {name} too? Those that cannot resume lose their work."
         )
-    api.drain_node(name, server, caller, asked)
-    return back_to(f"/nodes/{quote(name, safe='')}", "booked" if asked.at else "drain")
+    if questions:
+        require_confirmation(form, "\n\n".join(questions))
+    node = api.drain_node(name, server, caller, asked)
+    is_later = (node.drain_at or "") > rfc3339(wall_clock())
+    return back_to(f"/nodes/{quote(name, safe='')}", "booked" if is_later else "drain")
 
 
 @router.post("/{name}/resume")
 def resume(name: str, _: Form, server: Server, caller: Caller) -> Response:
-    api.resume_node(name, server, caller)
-    return back_to(f"/nodes/{quote(name, safe='')}", "resume")
+    is_back = api.resume_node(name, server, caller).state == "ready"
+    return back_to(f"/nodes/{quote(name, safe='')}", "resume" if is_back else "lifted")

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Request, Response
 
+from fairslice.clock import wall_clock
 from fairslice.model.errors import abridge
 from fairslice.model.grants import RequestState
 from fairslice.model.people import Person
-from fairslice.model.units import counted
+from fairslice.model.units import counted, rfc3339
 from fairslice.scheduler import Scheduler
 from fairslice.server.budgets.grants import list_requests
 from fairslice.server.context import Caller, LeaderServices, Server
@@ -17,8 +18,9 @@ from fairslice.server.journal import list_events
 from fairslice.server.notifications import is_expiring
 from fairslice.server.services.routes import list_services
 from fairslice.server.shares import ShareSnapshot
-from fairslice.web.nodes import KINDS, PoolSummary, pool_summaries
-from fairslice.web.rendering import Teams, render
+from fairslice.web.nodes import KINDS, PoolSummary, is_booked, pool_summaries
+from fairslice.web.rendering import render
+from fairslice.web.teams import Teams
 
 router = APIRouter()
 
@@ -79,10 +81,13 @@ def _alerts(
     server: LeaderServices, caller: Person, pools: dict[str, PoolSummary]
 ) -> Iterator[Alert]:
     statuses = [status for pool in pools.values() for status, _ in pool.nodes]
+    booked = [each for each in statuses if each.state == "draining" and is_booked(each)]
     for state in ("down", "drained", "draining"):
-        if names := [status.node.name for status in statuses if status.state == state]:
+        if names := [s.node.name for s in statuses if s.state == state and s not in booked]:
             text = f"{counted(len(names), 'node')} {state}: {abridge(names, 4)}"
             yield Alert(state == "down", text, f"/nodes?state={state}")
+    if names := [status.node.name for status in booked]:
+        yield Alert(False, f"A drain is booked for {abridge(names, 4)}", "/nodes?state=draining")
     if foreign := sum(pool.gpus["others"] for pool in pools.values()):
         yield Alert(False, f"{counted(foreign, 'GPU')} in use outside fairslice", "/nodes")
     if idle := [job_id for pool in pools.values() for job_id in pool.idle_jobs]:
@@ -93,7 +98,8 @@ def _alerts(
     for service in list_services(server, caller):
         if service.problem:
             yield Alert(True, f"Service {service.name}: {service.problem}", "/plan")
-    requests = list_requests(server, RequestState.OPEN, limit=500).items
+    now, found = rfc3339(wall_clock()), list_requests(server, RequestState.OPEN, limit=500)
+    requests = [each for each in found.items if each.before > now]
     if mine := [each for each in requests if caller.admin or caller.name in each.deciders]:
         yield Alert(
             False, f"{counted(len(mine), 'request')} for you to decide", "/budgets#requests"

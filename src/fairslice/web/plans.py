@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from fairslice.model.journal import Subject
+from fairslice.model.plan_views import ServiceView
 from fairslice.reports.plans import timetable_of_pool
 from fairslice.server.context import Caller, Server
 from fairslice.server.journal import list_changes
@@ -22,12 +23,13 @@ def plan(request: Request, server: Server, caller: Caller, cache: Cache) -> Resp
     services = api.list_services(server, caller)
     planned = [v for v in views if v.left_out or any(slot.kind != "job" for slot in v.stays)]
 
-    def chart(name: str) -> TrafficChart | None:
+    def chart(service: ServiceView) -> TrafficChart | None:
+        name = service.name
         hours = cache.get(("traffic", name), 30, lambda: api.get_traffic(name, server))
-        return traffic_chart(hours, zone) if hours else None
+        return traffic_chart(hours, service.surges, zone) if hours else None
 
     pools = [(view, timetable_of_pool(view, zone, only_planned_nodes=True)) for view in planned]
-    charts = [(service, chart(service.name)) for service in services]
+    charts = [(service, chart(service)) for service in services]
     return render(request, "plan.html", pools=pools, services=charts)
 
 

@@ -1,4 +1,4 @@
-"""What all pages share: rendering templates, their filters, and team colours."""
+"""What all pages share: rendering templates, and their filters."""
 
 import shlex
 from datetime import datetime, tzinfo
@@ -12,11 +12,12 @@ from jinja2.runtime import Context
 from starlette.responses import HTMLResponse, RedirectResponse
 
 from fairslice import __version__
-from fairslice.model.budgets import BudgetTree
+from fairslice.model.errors import abridge
 from fairslice.model.units import SECOND, counted, format_duration, format_memory
 from fairslice.reports import budgets, jobs
 from fairslice.reports.replays import hours
 from fairslice.server.context import Instance
+from fairslice.web.teams import Teams
 
 HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
@@ -40,10 +41,10 @@ _DONE = {
     "drain": "The node is being drained.",
     "booked": "The drain is booked. Until then, jobs that fit can still start.",
     "resume": "The node is back in service.",
+    "lifted": "The drain is lifted, but the node is still out of service.",
 }
 
 
-_TEAM_COLOURS = 12
 _Instant = str | int
 """RFC 3339, or milliseconds."""
 
@@ -86,46 +87,6 @@ def back_to(path: str, done: str) -> Response:
     return RedirectResponse(f"{path}?done={done}", 303)
 
 
-class Teams:
-    """The teams are the deepest level of the tree that has no more budgets than colours."""
-
-    def __init__(self, tree: BudgetTree, viewer: str = "") -> None:
-        level = tree.children(None)
-        while True:
-            below = [child for each in level for child in tree.children(each.id) or [each]]
-            if below == level or (len(below) > _TEAM_COLOURS and len(level) > 1):
-                break
-            level = below
-        self._tree, self._viewer = tree, viewer
-        self.paths = [tree.path(budget.id) for budget in level]
-        self._colours: dict[str, int] = {}
-        # By id, so that a team keeps its colour when others come and go.
-        for budget_id in sorted(budget.id for budget in level):
-            choices = [(budget_id + n) % _TEAM_COLOURS for n in range(_TEAM_COLOURS)]
-            free = (each for each in choices if each not in self._colours.values())
-            self._colours[tree.path(budget_id)] = next(free, choices[0])
-
-    def of(self, path: str | None) -> str | None:
-        while path and path not in self._colours:
-            path = path.rpartition("/")[0]
-        return path or None
-
-    def colour(self, path: str | None, own: bool = False) -> str:
-        """A class name. A part of a team has that team's, unless it is to have its `own`."""
-        if (team := self.of(path)) and (team == path or not own):
-            return f"t{self._colours[team]}"
-        budget = self._tree.find(path) if path else None
-        return f"t{budget.id % _TEAM_COLOURS}" if budget else "nobody"
-
-    def is_viewers(self, path: str | None) -> bool:
-        if not (budget := self._tree.find(path) if path else None):
-            return False
-        inside = self._tree.subtree(budget.id) if path in self._colours else [budget.id]
-        return self._viewer in budget.managers or any(
-            self._viewer in self._tree[each].members for each in inside
-        )
-
-
 def _local_time(context: Context, at: _Instant) -> datetime:
     zone = context["now"].tzinfo
     if isinstance(at, str):
@@ -146,6 +107,12 @@ def _clock(context: Context, at: _Instant | None) -> str:
 
 
 @pass_context
+def _date(context: Context, at: _Instant) -> str:
+    """In full, for a date that somebody has typed and may have got wrong."""
+    return f"{_local_time(context, at):%-d %b %Y %H:%M}"
+
+
+@pass_context
 def _for_date_field(context: Context, at: _Instant) -> str:
     return f"{_local_time(context, at):%Y-%m-%dT%H:%M}"
 
@@ -153,11 +120,6 @@ def _for_date_field(context: Context, at: _Instant) -> str:
 @pass_context
 def _has_passed(context: Context, at: _Instant) -> bool:
     return bool(_local_time(context, at) <= context["now"])
-
-
-def _shortened(name: str, longest: int = 32) -> str:
-    """The names of a sweep differ at their ends."""
-    return name if len(name) <= longest else f"{name[: longest // 2 - 1]}…{name[-longest // 2 :]}"
 
 
 @pass_context
@@ -190,7 +152,8 @@ _FILTERS: dict[str, Any] = {
     "clock": _clock,
     "for_date_field": _for_date_field,
     "has_passed": _has_passed,
-    "shortened": _shortened,
+    "date": _date,
+    "abridged": abridge,
     "why_no_log": jobs.why_no_log,
     "away": _distance_from_now,
     "length_of_time": _length,

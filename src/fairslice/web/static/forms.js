@@ -56,6 +56,12 @@ addEventListener("submit", async (event) => {
 // A page that Back restores must take forms again.
 addEventListener("pageshow", () => [...document.forms].forEach((form) => (form.isSending = false)));
 
+// A preview is of what the form held when it was asked for.
+addEventListener("input", (event) => {
+  const preview = document.getElementById("preview");
+  if (preview && event.target.name !== "reason") preview.replaceChildren();
+});
+
 // There is always one empty row for a new budget.
 addEventListener("input", (event) => {
   const row = event.target.closest("tr[data-new]:last-child");

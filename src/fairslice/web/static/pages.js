@@ -24,7 +24,11 @@ function patch(part, fresh) {
   // The log's first lines give way to new ones, so it stands still while somebody reads further up.
   if (follows && !isAtEnd(part)) return;
   Idiomorph.morph(part, fresh, {
-    callbacks: { beforeNodeMorphed: mayChange, beforeNodeRemoved: (node) => !(node instanceof HTMLOutputElement) },
+    callbacks: {
+      beforeNodeMorphed: mayChange,
+      beforeNodeRemoved: (node) => !(node instanceof HTMLOutputElement),
+      beforeAttributeUpdated: (name) => name !== "open",
+    },
   });
   if (follows) part.scrollTop = part.scrollHeight;
 }
