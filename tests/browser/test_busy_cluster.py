@@ -75,6 +75,7 @@ def test_a_node_that_is_down_and_a_drain_that_is_booked_are_named_as_such(visit,
     page.get_by_role("link", name="a100-3").click()
     expect(page.locator("#node")).to_contain_text("It has not answered since")
     press(page, "Drain")
+    expect(page.get_by_role("status")).to_contain_text("being drained")
     press(page, "Resume")
     expect(page.get_by_role("status")).to_contain_text("still out of service")
 
@@ -108,13 +109,15 @@ def test_a_jobs_page_has_a_clean_log_its_hold_and_no_estimate_from_before_a_chan
     page.goto("/jobs/4")
     expect(page.locator("h1")).to_contain_text("held")
     expect(page.locator("#estimate")).to_contain_text("Not until it is released")
-    page.goto("/jobs/2")
-    expect(page.locator("#estimate")).to_contain_text(re.compile(r"in (2h|1h\d+m)"))
-    server.client.extend(1, "6h")
-    eventually(lambda: re.search("within (6h|5h)", server.client.job(2).reason))
+    page.goto("/jobs/3")
+    estimate, behind_job_2 = page.locator("#estimate"), re.compile(r"in (3h|2h[1-5]\dm)")
+    expect(estimate).to_contain_text(behind_job_2)
+    server.client.hold(2)
+    eventually(lambda: "It is next" in server.client.job(3).reason)
     page.reload()
-    assert not re.search(r"in (2h|1h\d+m)", page.locator("#estimate").inner_text())
-    expect(page.locator("#estimate")).to_contain_text(re.compile(r"in (6h|5h\d+m)"))
+    assert not behind_job_2.search(estimate.inner_text())
+    expect(estimate).to_contain_text(re.compile(r"in (2h,|1h\d+m)"))
+    server.client.release(2)
 
 
 def test_an_expired_request_cannot_be_approved_and_a_declined_one_stays_in_view(visit, server):
@@ -156,7 +159,7 @@ def test_colours_stay_when_budgets_come_and_nested_domains_each_have_one(visit, 
     lab = server.client.lab().budgets
     first = BudgetSpec("arts", 0)
     new = [BudgetSpec(f"robotics/part{n}", 9) for n in range(11)]
-    domains = {spec.path.partition("/")[2]: {"priority": 1} for spec in new}
+    domains = {spec.path.partition("/")[2]: {"priority": 1, "spending": 1, "usage": 1} for spec in new}
     server.client.apply([first, *lab], reason="a new team")
     page.reload()
     assert colours_of(page.locator(".teams .team:not(:has-text('arts'))")) == before
