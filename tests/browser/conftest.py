@@ -19,13 +19,15 @@ budgets:
       evals: {share: 30}
   robotics: {share: 40, members: [sam]}
 """
+# The first takes far less CPU.
+PROGRAMS = ("chromium-headless-shell", "chromium", "chromium-browser")
 # It is to reach nothing but the test's own server.
 OFFLINE = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"]
 
 
 @pytest.fixture(scope="session")
 def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    program = next(filter(None, map(shutil.which, PROGRAMS)), None)
     assert program, "These tests need the system's Chromium."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program, args=OFFLINE)

@@ -159,7 +159,9 @@ def test_colours_stay_when_budgets_come_and_nested_domains_each_have_one(visit, 
     lab = server.client.lab().budgets
     first = BudgetSpec("arts", 0)
     new = [BudgetSpec(f"robotics/part{n}", 9) for n in range(11)]
-    domains = {spec.path.partition("/")[2]: {"priority": 1, "spending": 1, "usage": 1} for spec in new}
+    domains = {
+        spec.path.partition("/")[2]: {"priority": 1, "spending": 1, "usage": 1} for spec in new
+    }
     server.client.apply([first, *lab], reason="a new team")
     page.reload()
     assert colours_of(page.locator(".teams .team:not(:has-text('arts'))")) == before
