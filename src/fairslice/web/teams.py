@@ -3,22 +3,15 @@
 from collections.abc import Iterable
 
 from fairslice.model.budgets import BudgetTree
+from fairslice.model.teams import MAX_TEAMS, teams_of
 
-_COLOURS = 12
+_COLOURS = MAX_TEAMS
 
 
 class Teams:
-    """The teams are the deepest level of the tree that has no more budgets than colours."""
-
     def __init__(self, tree: BudgetTree, viewer: str = "") -> None:
-        level = tree.children(None)
-        while True:
-            below = [child for each in level for child in tree.children(each.id) or [each]]
-            if below == level or (len(below) > _COLOURS and len(level) > 1):
-                break
-            level = below
         self._tree, self._viewer = tree, viewer
-        self.paths = [tree.path(budget.id) for budget in level]
+        self.paths = [tree.path(budget.id) for budget in teams_of(tree)]
         self._colours: dict[str, str] = {}
         self._colours = self.distinct_colours(self.paths)
 
