@@ -67,7 +67,8 @@ def queue(
             page = jobs.list_revisions(connection, replace(past, cursor=cursor), PAGE + 1)
             named = [n for n in by_id if by_id[n].job.ended_at and not cursor]
             lists["ended"] = named + [job_id for job_id, _ in page if job_id not in by_id]
-    state = search.state or next((state for state, ids in lists.items() if ids), "waiting")
+    first = next((state for state, ids in lists.items() if ids), "waiting")
+    state = search.state or first
     counts = {name: len(found) for name, found in lists.items()}
     if state == "ended":
         ids = lists[state]
