@@ -8,7 +8,7 @@ from importlib.resources import files
 
 import pytest
 
-from tests.support.server import eventually
+from tests.support.server import eventually, is_alive
 
 TRAINER = """
 import os, signal, sys, time
@@ -66,3 +66,40 @@ def test_the_program_saves_on_one_signal_and_its_script_goes_no_further(tmp_path
 def test_the_script_of_a_program_that_has_finished_goes_on(tmp_path):
     assert stop(tmp_path, "sleep 600 & $PY train.py finish | tee log && touch next") == 0
     assert (tmp_path / "next").exists()
+
+
+STUBBORN = "trap 'touch told' TERM; echo $$ > pid.new; mv pid.new pid; while :; do sleep 0.1; done"
+
+
+def test_a_program_whose_script_slurm_has_ended_is_still_killed_after_its_grace(tmp_path):
+    notice = (files("fairslice.engines.slurm") / "notice.sh").read_text()
+    supervisor = "pass_on() { :; }" + SUPERVISOR.replace("0 60", "0 2")
+    command = ["bash", "-c", notice + supervisor, "supervisor", 'bash -c "$STUBBORN"; exit']
+    variables = os.environ | {"STUBBORN": STUBBORN}
+    with subprocess.Popen(command, cwd=tmp_path, env=variables, process_group=0) as job:
+        try:
+            eventually((tmp_path / "pid").exists)
+            pid = int((tmp_path / "pid").read_text())
+            job.send_signal(signal.SIGURG)
+            eventually(lambda: (tmp_path / "told").exists() or not is_alive(pid))
+            for number in (signal.SIGCONT, signal.SIGTERM):  # As scancel does.
+                os.killpg(job.pid, number)
+            eventually(lambda: not is_alive(pid))
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
+
+
+def test_a_member_kills_what_it_leaves_behind_and_nothing_of_another_step(tmp_path):
+    folder = files("fairslice.engines.slurm")
+    own = 'lead_time=0 grace=60; launch() { export FAIRSLICE_JOB_ID=1; exec "$@"; }\n'
+    script = (folder / "notice.sh").read_text() + own + (folder / "member.sh").read_text()
+    step = {"SLURM_JOB_ID": str(os.getpid()), "SLURMD_NODENAME": "n1", "SLURM_NNODES": "1"}
+    leaves = "setsid sh -c 'echo $$ > pid; exec sleep 60' & until [ -s pid ]; do sleep 0.02; done"
+    others = os.environ | step | {"SLURM_STEP_ID": "1", "FAIRSLICE_JOB_ID": "1"}
+    with subprocess.Popen(["sleep", "60"], env=others) as other:
+        command = ["bash", "-c", script, "member", "sh", "-c", f"{leaves}; exit 3"]
+        variables = os.environ | step | {"SLURM_STEP_ID": "0"}
+        code = subprocess.run(command, cwd=tmp_path, env=variables).returncode
+        eventually(lambda: not is_alive(int((tmp_path / "pid").read_text())))
+        assert (code, other.poll()) == (3, None)
+        other.kill()

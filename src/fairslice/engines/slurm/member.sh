@@ -5,9 +5,19 @@ stop_steps() { kill -TERM "${sruns[@]}"; }
 # Slurm signals every process of a step.
 pass_on() { :; }
 
+# Without proctrack/cgroup, Slurm loses a process whose parent has died, and gives its GPUs away.
+kill_leftovers() {
+  local pid
+  for pid in $(grep -lszx "SLURM_JOB_ID=$SLURM_JOB_ID" /proc/[0-9]*/environ | cut -d/ -f3); do
+    has_variable "$pid" FAIRSLICE_JOB_ID= && has_variable "$pid" "SLURM_STEP_ID=$SLURM_STEP_ID$" &&
+      has_variable "$pid" "SLURMD_NODENAME=$SLURMD_NODENAME$" && kill_all "$pid"
+  done
+}
+
 (trap - INT QUIT; launch "$@") &
 child=$!
 supervise "$lead_time" "$grace"
+kill_leftovers 2>/dev/null
 [ "$SLURM_NNODES" != 1 ] || exit $status
 
 # A member that fails ends the others. One that leaves to resume must let them finish saving.

@@ -7,7 +7,17 @@ is_alive() { grep -qs '^State:.[^ZX]' "/proc/$1/status"; }
 has_variable() { grep -qsz "^$2" "/proc/$1/environ"; }
 last_mark_is() { [ "$(tail -n1 "$FAIRSLICE_FINISHED_FILE")" = "fairslice: $1" ]; }
 await_briefly() { local pid; for pid; do for _ in {1..10}; do is_alive "$pid" && sleep 0.2; done; done; }
-await() { local pid; for pid; do while is_alive "$pid"; do sleep 0.2; done; done; }
+
+# A program whose script has died is below nobody, so it is killed from here after the grace.
+await() {
+  local pid
+  for pid; do
+    while is_alive "$pid"; do
+      [ -z "$fairslice_grace" ] || ((SECONDS <= fairslice_grace)) || kill_all "$pid"
+      sleep 0.2
+    done
+  done
+}
 
 # PID MASK SIGNAL: whether the signal is in that mask of /proc/PID/status.
 in_mask() {
@@ -149,6 +159,8 @@ supervise() {
     [ -z "$notifier" ] || return 0
     SECONDS=0
     {
+      trap '' TERM
+      fairslice_grace=$grace
       ((lead_time == 0)) || : >"$FAIRSLICE_NOTICE_FILE"
       warn
       while ((SECONDS < lead_time)) && is_alive "$child"; do sleep 0.2; done
@@ -161,7 +173,8 @@ supervise() {
   # `wait` loses the exit code if a trap interrupts it as the child ends.
   while kill -0 "$child" || kill -0 "$notifier"; do
     sleep 0.3
-    [ -z "$notifier" ] || ((SECONDS <= grace)) || { kill_all "$child"; kill_all "$notifier"; }
+    [ -z "$notifier" ] || ((SECONDS <= grace)) || kill_all "$child"
+    [ -z "$notifier" ] || ((SECONDS <= grace + 5)) || kill_all "$notifier"
   done 2>/dev/null
   wait "$child" 2>/dev/null
   status=$?
