@@ -91,6 +91,9 @@ ROUTES = {
     "GET /v1/lab": (EVERYBODY, None, None),
     "POST /v1/lab": (ABOVE, None, share_out),
     "GET /v1/usage": (EVERYBODY, None, None),
+    "GET /v1/statements": (EVERYBODY, None, None),
+    "GET /v1/statements/{month}": (EVERYBODY, "month", None),
+    "GET /v1/opt-in": (EVERYBODY, None, None),
     "GET /v1/grants": (EVERYBODY, None, None),
     "POST /v1/grants": (ABOVE, None, TIME),
     "POST /v1/grants/preview": (ABOVE, None, TIME),
@@ -179,6 +182,9 @@ class Lab:
         for request in self.admin.requests(state="open"):
             self.admin.decline(request.id, "tidying up")
         return self.owner.request_time(1, SOON, "why").id
+
+    def month(self):
+        return "this"
 
     def channel(self):
         return "hook"
