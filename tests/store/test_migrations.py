@@ -7,13 +7,14 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from fairslice.accounting.statements import statement_view
 from fairslice.execution.run_states import Ending
 from fairslice.model.decisions import Action
 from fairslice.model.errors import InvalidInput
 from fairslice.model.runs import RunKey
 from fairslice.model.units import DAY, HOUR
 from fairslice.scheduler import Scheduler
-from fairslice.store import lease, schema, state
+from fairslice.store import lease, schema, state, statements, usage
 from fairslice.store.database import Database, sqlite_url
 from tests.support import released
 
@@ -51,6 +52,17 @@ def test_jobs_of_the_first_release_keep_their_protection_and_their_reservation(o
     assert scheduler.reason(13).code == "reserved"
     scheduler.run_ended(RunKey(12, 1), Ending(scheduler.now, 0))
     assert scheduler.decide().commands == [(Action.START, RunKey(13, 1))]
+
+
+def test_a_month_of_the_first_release_gets_a_statement_without_costs(old_url):
+    with (database := Database(old_url)).reading() as connection:
+        now = lease.last_time(connection) + 40 * DAY
+        first = statements.open_months(connection, now)[0]
+        by_budget = usage.usage_by_budget(connection, first.since, first.until)
+    view = statement_view(statements.open_statement(database, first.month, now), now)
+    assert (view.month, view.time_zone, view.total.cost) == ("2026-12", "UTC", None)
+    funded = sum(each.funded_gpu_ms for each in by_budget.values()) / HOUR
+    assert view.total.funded == pytest.approx(funded, abs=1e-5) != 0
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,7 @@ def _price(text: str) -> str:
 def _currency(text: str) -> str:
     if len(text) > _MAX_CURRENCY_LENGTH:
         raise InvalidInput("write a short name, such as EUR, $ or credits.")
-    return text and parse_name(text)
+    return "" if text.lower() in ("", "none") else parse_name(text)
 
 
 _SETTING_PARSERS: dict[str, Callable[[str], Any]] = {

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from itertools import pairwise
 
 import msgspec
-from sqlalchemy import Connection, delete, func, insert, or_, select
+from sqlalchemy import Connection, delete, func, insert, select
 
 from fairslice.accounting.usage_report import (
     Spender,
@@ -51,9 +51,8 @@ def read(connection: Connection, edges: Sequence[Millis]) -> list[Totals]:
         return sum_spans(connection, edges)
     recent = sum_spans(connection, [max(edge, last) for edge in edges])
     cuts = [min(edge, last) for edge in edges]
-    ends_week = (rows.c.at % WEEK == 0) & rows.c.at.between(cuts[0], last)
-    near_cuts = rows.c.at.in_({*cuts, *(cut - cut % HOUR for cut in cuts)})
-    found = connection.execute(select(rows).where(or_(ends_week, near_cuts)))
+    wanted = {*cuts, *(cut - cut % HOUR for cut in cuts), *_ends_of_weeks(cuts[0], last)}
+    found = connection.execute(select(rows).where(rows.c.at.in_(wanted)))
     stored = {at: _decode(content) for at, content in found}
 
     def in_its_week(cut: Millis) -> list[Totals]:
@@ -62,7 +61,7 @@ def read(connection: Connection, edges: Sequence[Millis]) -> list[Totals]:
 
     parts, totals = {cut: in_its_week(cut) for cut in set(cuts)}, []
     for (since, until), latest in zip(pairwise(cuts), recent, strict=True):
-        weeks = (stored.get(at, {}) for at in range(since - since % WEEK + WEEK, until + 1, WEEK))
+        weeks = (stored.get(at, {}) for at in _ends_of_weeks(since, until))
         totals.append(net_totals([*weeks, *parts[until], latest], parts[since]))
     return totals
 
@@ -134,6 +133,10 @@ def following(
     before = spans_of_jobs(connection, old.difference(job.id for job in new))
     yield
     outdate(connection, first_difference(before, spans_of_jobs(connection, old)))
+
+
+def _ends_of_weeks(since: Millis, until: Millis) -> range:
+    return range(since - since % WEEK + WEEK, until + 1, WEEK)
 
 
 def _last_hour(now: Millis) -> Millis:
