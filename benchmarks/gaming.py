@@ -55,8 +55,8 @@ class Strategy:
     cancels: str = "never"
     """It replaces each job that has been `stopped`, or each that has `waited` for two hours."""
     people: int = 1
-    once: bool = False
-    """After one such job it behaves like the others."""
+    every: str = "0"
+    """It behaves like the others, but for one such job at the start of each such period."""
 
 
 CHOICES = {
@@ -69,6 +69,7 @@ CHOICES = {
     "period": ("0", "1d", "7d"),
     "cancels": ("never", "stopped", "waited"),
     "people": (1, 6),
+    "every": ("0", "2d", "7d", "28d"),
 }
 
 
@@ -116,11 +117,18 @@ def share_of(strategy: Strategy, seed: int) -> float:
     runs: dict[RunKey, Run] = {}
     ids, now, period = count(1), 0, parse_duration(strategy.period)
 
+    every, next_strategic_at = parse_duration(strategy.every), 0
+
     def keep_waiting(team: int) -> None:
+        nonlocal next_strategic_at
         jobs = [job for job in scheduler.jobs.values() if job.request.budget_id == team]
         waiting = [job.request.gpus for job in jobs if job.state is JobState.WAITING]
-        while sum(waiting) < GPUS or len(waiting) < 4:
-            is_strategic = team == TEAM and strategy.size and not (strategy.once and programs)
+        while True:
+            is_strategic = team == TEAM and strategy.size and now >= next_strategic_at
+            if is_strategic and every:
+                next_strategic_at += every
+            elif sum(waiting) >= GPUS and len(waiting) >= 4:
+                return
             request, work = strategic_job(strategy) if is_strategic else mixed_job(team, rngs[team])
             job_id = next(ids)
             person = f"{team}-{job_id % strategy.people if is_strategic else 0}"
@@ -181,7 +189,7 @@ def main() -> None:
     best = max(report(climb(start)) for start in starts)
     print(f"The best gain is {best:+.2f} points, of {share_of.cache_info().currsize} replays.")
     print("With one job that fills the pool for six days, and then ordinary jobs:")
-    report(Strategy(GPUS, "6d", "longest", resumable=False, once=True))
+    report(Strategy(GPUS, "6d", "longest", resumable=False, every="28d"))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -55,12 +54,11 @@ def measure(folder: Path, variant: str, jobs: list[TraceJob]) -> dict[str, float
         table = Path(scratch, "jobs.csv")
         write_jobs(table, jobs)
         command = [sys.executable, "-m", "fairslice", "simulate", folder / "lab.yaml", table]
-        began = time.perf_counter()
         process = subprocess.Popen([*command, "--json"], stdout=subprocess.PIPE)
         figures = json.load(process.stdout)
-        peak_mb = os.wait4(process.pid, 0)[2].ru_maxrss / 1024
+        usage = os.wait4(process.pid, 0)[2]
     quality = ", ".join(f"{key} {figures[key]}" for key in SHOWN.split())
-    print(f"{variant}: {time.perf_counter() - began:.0f} s, {peak_mb:.0f} MB, {quality}")
+    print(f"{variant}: {usage.ru_utime:.0f} s of CPU, {usage.ru_maxrss / 1024:.0f} MB, {quality}")
     return {key: figures[key] for key in [*SHOWN.split(), "unfinished"]}
 
 

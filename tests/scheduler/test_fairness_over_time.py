@@ -102,6 +102,16 @@ def test_oversized_jobs_gain_less_than_a_point_in_four_windows(trick):
     assert 20 < part_of(c, "A") < 33.3 + 1
 
 
+def test_one_job_that_fills_the_pool_for_days_is_repaid_with_ordinary_ones():
+    c = Cluster(nodes=3, budgets=THREE, grace="1m", window="2d", half_life="1d", lookahead="3h")
+    c.ordinary("A", 24, limit="2d", work="40h")
+    backlogs = [(4, lambda _, team=team: c.queue(team, 4, work="3h")) for team in THREE]
+    for _ in range(4):
+        keep_busy(c, 2, backlogs, every="2h")
+        c.restart()
+    assert part_of(c, "A") == pytest.approx(33.3, abs=1)
+
+
 def test_an_oversized_job_that_is_held_back_says_so_and_takes_gpus_that_nobody_wants():
     c = Cluster(nodes=3, budgets=THREE)
     c.ordinary("B", 24, work="1h")

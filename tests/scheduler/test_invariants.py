@@ -23,7 +23,7 @@ from fairslice.model.resources import NOTHING, Resources
 from fairslice.model.runs import Cause, RunState
 from fairslice.model.shares import transfer_of
 from fairslice.model.units import HOUR, MINUTE
-from fairslice.scheduler import Scheduler
+from fairslice.scheduler import Scheduler, cycle, pools, ranking, starts
 from fairslice.scheduler.shapes import cpu_only_limit
 from fairslice.store import jobs, lab, records, state
 from fairslice.store.database import Database, sqlite_url
@@ -436,9 +436,19 @@ SETTINGS = st.fixed_dictionaries(
 )
 
 
-@seeded(40)
-@given(st.randoms(use_true_random=True), SETTINGS)
-def test_the_rules_hold_and_every_job_finishes(rng, scheduling):
+@pytest.fixture(params=["small", "large"])
+def rules(request, monkeypatch):
+    """Those for large clusters, which would be too slow to reach with real sizes."""
+    if request.param == "large":
+        monkeypatch.setattr(pools, "_MANY_NODES", 0)
+        monkeypatch.setattr(ranking, "_FEW_SIBLINGS", 0)
+        monkeypatch.setattr(starts, "_FEW_RUNS", 0)
+        monkeypatch.setattr(cycle, "_FEW_HOSTS", -10)
+
+
+@seeded(20)
+@given(rng=st.randoms(use_true_random=True), scheduling=SETTINGS)
+def test_the_rules_hold_and_every_job_finishes(rules, rng, scheduling):
     c = Audited(NODES, BUDGETS, **scheduling)
     c.part_resumable = rng.choice([0.85, 0.5, 0])
     for step in range(80):
@@ -468,9 +478,9 @@ def database(tmp_path_factory):
     return Database(sqlite_url(tmp_path_factory.mktemp("twin") / "db"))
 
 
-@seeded(8)
+@seeded(4)
 @given(rng=st.randoms(use_true_random=True), scheduling=SETTINGS)
-def test_a_state_rebuilt_from_storage_decides_the_same(database, rng, scheduling):
+def test_a_state_rebuilt_from_storage_decides_the_same(rules, database, rng, scheduling):
     c = Audited(NODES, BUDGETS, **scheduling | {"window": "5h", "half_life": "20m"})
     c.part_resumable = rng.choice([0.85, 0.5, 0])
     with database.reading() as never_committed:

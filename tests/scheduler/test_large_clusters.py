@@ -1,10 +1,11 @@
-"""The shortcuts that keep a pass fast with many budgets and runs change nothing that matters."""
+"""What only happens with many nodes, budgets or runs."""
 
 import random
 
 import pytest
 
 from fairslice.model.decisions import Action
+from fairslice.model.units import HOUR, MINUTE
 from fairslice.scheduler import cycle, ranking, starts
 from tests.support.cluster import Cluster
 
@@ -66,3 +67,42 @@ def test_a_pass_with_a_limit_on_commands_goes_on_at_once(protect):
         steps.append(c.scheduler.decide(max_commands=10))
     started = [sum(action is Action.START for action, _ in step.commands) for step in steps]
     assert started == [10, 10, 10, 2]
+
+
+def full_of_long_runs(nodes):
+    """Only the run on n0 has lost its protection, just now."""
+    c = Cluster(nodes=nodes, grace=0)
+    c.used("A", 5000)
+    runs = [c.running("A", 8, on=node, protect="8h", since="1h") for node in list(c.nodes)[1:]]
+    return c, c.running("A", 8, protect="8h", since="8h"), runs
+
+
+@pytest.mark.parametrize(
+    ("nodes", "gpus", "protect", "wait"),
+    [(16, 1, "10m", 0), (16, 8, "4h", 0), (16, 8, "8h", 3), (16, 1, "8h", 4), (15, 8, "8h", 0)],
+)
+def test_a_large_pool_leaves_an_unprotected_run_to_short_jobs_first(nodes, gpus, protect, wait):
+    c, unprotected, _ = full_of_long_runs(nodes)
+    c.submit("B", gpus, protect=protect)
+    c.wait("5h")
+    assert unprotected.notices[0] == wait * HOUR
+
+
+def test_its_owners_urgent_job_does_not_wait_for_such_a_run():
+    c, unprotected, _ = full_of_long_runs(16)
+    c.submit("A", 8, protect="8h", priority="urgent")
+    assert unprotected.notices == [0]
+
+
+@pytest.mark.parametrize(("second_at", "is_kept_idle"), [("70m", False), ("7h", True)])
+def test_a_large_job_waits_a_little_longer_to_leave_a_free_node_to_others(second_at, is_kept_idle):
+    c = Cluster(nodes=16, budgets={"A": 30, "B": 30, "C": 30}, grace=0)
+    c.used("A", 5000)
+    c.used("C", 100)
+    for index, protect in enumerate(["1h", second_at, *["8h"] * 13], 1):
+        c.running("A", 8, on=f"n{index}", protect=protect, since="0s")
+    large = c.queue("B", 16, protect="4h", work="1h")
+    other = c.submit("C", 8, protect="4h")
+    c.wait("2h")
+    assert (other.starts[:1] != [0]) == is_kept_idle
+    assert large.starts[0] // MINUTE == (60 if is_kept_idle else 70)

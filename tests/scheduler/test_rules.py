@@ -378,3 +378,14 @@ def test_the_healthy_node_of_a_lost_run_returns_when_its_member_has_gone():
     c.scheduler.run_left_node(lost.runs[0].key, "n0")
     c.decide()
     assert other.nodes == ["n0"]
+
+
+def test_debug_jobs_on_gpus_that_nobody_else_can_use_leave_the_lane_open():
+    c = Cluster(nodes=2)
+    c.used("B", 500)
+    c.running("A", 4, since="1m", protect="8h")
+    rival = c.running("A", 8, on="n1")
+    c.submit("B", 8, protect="8h")
+    burst = [c.submit("B", 1, protect="10m", stop_takes=0) for _ in range(5)]
+    assert [job.starts for job in burst[:4]] == [[0]] * 4
+    assert rival.runs[0].stopped_for == burst[4].id

@@ -32,20 +32,29 @@ class Ledger:
         self._half_life = half_life
         self._scale = _RESOLUTION * (half_life or 0) / math.log(2)
         self._steps: list[tuple[Millis, int, int, Sequence[Meter]]] = []
+        self._later_steps: list[tuple[Millis, int, int, Sequence[Meter]]] = []
         self._serial = count()
         self._epoch = 0
         self.advance(now)
 
     def advance(self, now: Millis) -> list[Meter]:
-        """Return the meters whose rate at the far edge of the window has changed."""
+        """Return the meters whose rate has changed, now or at the far edge of the window."""
         if self._half_life:
             self._move_epoch(now - now % (_HALF_LIVES_PER_EPOCH * self._half_life))
-        self._edge = now - self._window
+        self._now, self._edge = now, now - self._window
         self._unit, self._weight_now, self._weight_at_edge = self._factors(now)
-        return self._retire_steps()
+        changed = self._retire_steps()
+        while self._later_steps and self._later_steps[0][0] <= now:
+            at, _, change, meters = heappop(self._later_steps)
+            self.change_rate(meters, at, change)
+            changed += meters
+        return changed
 
     def change_rate(self, meters: Sequence[Meter], at: Millis, change: int) -> None:
-        """Change the rate from `at` on, in thousandths of a GPU. `at` may be in the past."""
+        """Change the rate from `at` on, in thousandths of a GPU. `at` may be any time."""
+        if at > self._now:
+            heappush(self._later_steps, (at, next(self._serial), change, meters))
+            return
         weighted = change * self._weight(at)
         for meter in meters:
             meter.rate += change

@@ -4,7 +4,25 @@ from dataclasses import dataclass, field
 
 from fairslice.model.resources import MILLI
 from fairslice.model.runs import Run
+from fairslice.model.settings import Settings
 from fairslice.model.units import Millis
+
+_LAG = 1.25
+"""Fading usage shows only part of a steady rate for its first days."""
+
+
+def repayment(run: Run, settings: Settings) -> tuple[int, Millis]:
+    """The rate that an ended run goes on adding to its budget's usage, and for how long.
+
+    A budget repays a lead by holding less than its portion. The longer that takes, the more of the
+    lead fades first, so that part is counted again.
+    """
+    assert run.ended_at is not None
+    portion = run.conditions.portion
+    lead = run.conditions.excess * min(run.ended_at - run.assigned_at, run.protection)
+    faded = int(_LAG * lead * lead / (lead + portion * settings.window / 2))
+    rate = max(1, portion // 2, faded // settings.longest_repayment)
+    return rate, faded // rate
 
 
 @dataclass(slots=True)

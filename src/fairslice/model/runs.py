@@ -82,6 +82,8 @@ class StartConditions(NamedTuple):
     """It follows a run that was moved or shrunk for another job."""
     portion: int = 0
     """Set if it took more than its budget's fair portion: that, in thousandths of a GPU."""
+    excess: int = 0
+    """And then how many thousandths of a GPU it held beyond its rivals, share for share."""
 
 
 ORDINARY = StartConditions()

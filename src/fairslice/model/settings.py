@@ -73,6 +73,11 @@ class Settings:
         return 4 * self.window
 
     @property
+    def longest_repayment(self) -> Millis:
+        """So that an oversized run counts for nothing once its longer window has passed."""
+        return self.oversize_window - self.window
+
+    @property
     def short_wait(self) -> Millis:
         """A wait too short to matter beside a slice: 5 minutes by default."""
         return min(self.slice // 48, 5 * MINUTE)

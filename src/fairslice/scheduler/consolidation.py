@@ -5,7 +5,8 @@ from dataclasses import replace
 from fairslice.model.runs import Charge
 from fairslice.model.units import MINUTE
 from fairslice.scheduler.allocations import Allocation, Host
-from fairslice.scheduler.long_protection import must_defer
+from fairslice.scheduler.long_protection import may_not_borrow
+from fairslice.scheduler.oversized import exceeds_share
 from fairslice.scheduler.placement import Claims, place_on_idle
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.preemption_policy import is_movable
@@ -84,7 +85,7 @@ def consolidate(state: State, pool: Pool, claims: Claims) -> bool:
         starter = Starter(
             state, pool, claims.without(job.id) if job.id in pool.reserved else claims
         )
-        if must_defer(state, pool, candidate, follows_one=False):
+        if exceeds_share(state, pool, candidate) or may_not_borrow(state, pool, candidate, False):
             continue
         if moves := _find_moves(starter, candidate, hosts, set(movable)):
             _bill(state, candidate, moves)

@@ -90,7 +90,10 @@ class Scheduler:
             return NEVER
         quiet_for = state.now - state.last_assigned_at
         shortest, longest = _RANK_CHECK_BOUNDS
-        return state.now + min(longest, max(shortest, state.settings.short_wait, quiet_for // 2))
+        wait = min(longest, max(shortest, state.settings.short_wait, quiet_for // 2))
+        reserved = (each for pool in state.pools.values() for each in pool.reserved.values())
+        notices = (each.start - state.settings.grace for each in reserved)
+        return min([state.now + wait, *(at for at in notices if at > state.now)])
 
     # Jobs
 

@@ -19,7 +19,8 @@ from fairslice.scheduler.consolidation import better_host_soon, consolidate
 from fairslice.scheduler.cpu_only import start_cpu_only_jobs
 from fairslice.scheduler.drains_and_plans import drain_and_plan_claims
 from fairslice.scheduler.express import ExpressLane
-from fairslice.scheduler.long_protection import must_defer, with_headroom
+from fairslice.scheduler.long_protection import may_not_borrow, with_headroom
+from fairslice.scheduler.oversized import exceeds_share
 from fairslice.scheduler.placement import Claims, place_on_idle
 from fairslice.scheduler.pool_choice import PoolChoice
 from fairslice.scheduler.pools import Pool
@@ -119,7 +120,7 @@ class FundedQueuePass(Starter):
 
     def run(self) -> bool:
         """Return whether anything changed that could let another cycle do more."""
-        pool = self.pool
+        state, pool = self.state, self.pool
         reserved_before = dict(pool.reserved)
         if self._serve_kept_reservations():
             return True
@@ -129,7 +130,9 @@ class FundedQueuePass(Starter):
             budget = candidate.person.parent
             if candidate.job.id in self._reserved:
                 self._passed_over = True
-            elif must_defer(self.state, pool, candidate, budget in deferred):
+            elif exceeds_share(state, pool, candidate) or may_not_borrow(
+                state, pool, candidate, budget in deferred
+            ):
                 deferred.setdefault(budget, []).append(candidate)
                 self._passed_over = True
             elif better_host_soon(self.state, pool, candidate, self.claims):
@@ -295,19 +298,19 @@ class FundedQueuePass(Starter):
                 # To move from one forecast to another could go on for ever.
                 width = candidate.shape.width
                 hosts.update(h for h in self.pool.hosts if assured_at(h, width) <= same.start)
-                return self._earliest_slot(candidate, hosts), True
+                return self._best_slot(candidate, hosts), True
         runs = (each.allocations for each in outranked_branches(state, candidate.person))
         stoppable = list(islice(chain.from_iterable(runs), len(self.pool.hosts) + 1))
         if self.pool.runs_to_end or len(stoppable) > len(self.pool.hosts):
             hosts.update(self.pool.hosts)  # Narrowing them down would cost more than it saves.
         else:
             hosts.update(Feasibility(self.pool, [stoppable]).hosts_for(candidate.shape))
-        return self._earliest_slot(candidate, hosts), True
+        return self._best_slot(candidate, hosts), True
 
-    def _earliest_slot(self, candidate: Candidate, hosts: set[Host]) -> Slot | None:
+    def _best_slot(self, candidate: Candidate, hosts: set[Host]) -> Slot | None:
         if self._reserved or candidate.job.refused_at:
             hosts = {host for host in hosts if self._is_open_to(candidate, host)}
-        return reservations.earliest_slot(self.state, candidate, hosts, self.claims)
+        return reservations.best_slot(self.state, candidate, hosts, self.claims)
 
     def _is_open_to(self, candidate: Candidate, host: Host) -> bool:
         return (

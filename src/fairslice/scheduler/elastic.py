@@ -35,10 +35,10 @@ from fairslice.scheduler.restarts import (
 )
 from fairslice.scheduler.starts import Starter, start_conditions
 from fairslice.scheduler.state import State
-from fairslice.scheduler.victims import Preemption
+from fairslice.scheduler.victims import Feasibility, Preemption
 
-_LEAST_GROWTH = 1.25
-"""Less is not worth a restart."""
+_LEAST_GROWTH = 0.25
+"""A part of its size. Less is not worth a restart."""
 
 
 def start_large(starter: Starter, candidate: Candidate) -> bool:
@@ -49,9 +49,14 @@ def start_large(starter: Starter, candidate: Candidate) -> bool:
     most = _gpus_by_rank(state, pool, candidate.person)
     shapes = (pool.shape_at(job, size) for size in sizes_of(job, pool)[1:] if size <= most)
     larger = [replace(candidate, shape=shape) for shape in shapes if shape]
+    if not larger:
+        return False
+    outranked = outranked_branches(state, candidate.person, preemptible_only=True)
+    feasibility = Feasibility(pool, [each.preemptible for each in outranked])
 
     def room_for(sized: Candidate) -> Preemption | None:
-        return starter.find_preemption(sized, pool.hosts, partial(_yields_to_extra, state, sized))
+        hosts = feasibility.unclaimed_hosts_for(sized.shape, starter.claims, state.now)
+        return starter.find_preemption(sized, hosts, partial(_yields_to_extra, state, sized))
 
     if not (count := bisect_left(larger, True, key=lambda sized: room_for(sized) is None)):
         return False
@@ -113,7 +118,7 @@ def shrink_for(starter: Starter, candidate: Candidate, hosts: Collection[Host]) 
     def may_stop(allocation: Allocation) -> bool:
         return allocation in shrinkable or is_preemptible(allocation)
 
-    while shrinkable:
+    while shrinkable and (hosts := _hosts_with_enough(starter, candidate, hosts, shrinkable)):
         preemption = starter.find_preemption(candidate, hosts, may_stop)
         if preemption is None:
             return False
@@ -127,6 +132,29 @@ def shrink_for(starter: Starter, candidate: Candidate, hosts: Collection[Host]) 
     return False
 
 
+def _hosts_with_enough(
+    starter: Starter, candidate: Candidate, hosts: Collection[Host], shrinkable: set[Allocation]
+) -> list[Host]:
+    """A shrunk run keeps its least size, which spares most searches."""
+    state, pool = starter.state, starter.pool
+    room = {host: pool.hosts.open_gpus.get(host, 0) for host in hosts}
+    widest_hole = max(pool.hosts.by_idle_gpus, default=0)
+    total = sum(pool.hosts.open_gpus.values())
+    for each in {each for host in hosts for each in host.allocations if not each.stopping}:
+        if each.preemptible and preemptible_at(state, candidate, each) <= state.now:
+            kept = 0
+        elif each in shrinkable:
+            kept = each.job.request.gpus
+        else:
+            continue
+        total += each.gpus - kept
+        may_leave = kept <= widest_hole or len(each.placement) > 1
+        for host in room.keys() & each.placement:
+            room[host] += each.placement[host].gpus - (0 if may_leave else kept)
+    enough = [host for host, gpus in room.items() if gpus >= candidate.shape.width]
+    return enough if total >= candidate.gpus else []
+
+
 class Growth(Enum):
     """Whose turn it is in a cycle."""
 
@@ -138,28 +166,37 @@ class Growth(Enum):
 
 def grow(state: State, pool: Pool, growth: Growth) -> bool:
     """Give idle GPUs to the best-ranked elastic run that can use them. Return whether one did."""
-    if not pool.hosts.by_idle_gpus:
-        return False
+    idle, is_funded = pool.idle_gpus, growth is not Growth.UNFUNDED
     runs = [
         each
-        for each in pool.elastic
-        if each.funded == each.job.funded == (growth is not Growth.UNFUNDED)
+        for each in (pool.elastic if idle else ())
+        if each.funded == is_funded
+        and _least_growth(state, each) <= idle
+        and each.job.funded == is_funded
         and each.job.is_eligible
-        and (_is_new(state, each) or may_grow_at(state, each) <= state.now)
     ]
-    claims = current_claims(state, pool) if runs else Claims()
+    claims = None
     for each in sorted(runs, key=lambda each: (state.ranking.standing(each.person), each.job.id)):
-        more = min(pool.idle_gpus, _room_under_caps(state, pool, each))
+        least, most = _least_growth(state, each), min(idle, _room_under_caps(state, pool, each))
         if growth is Growth.BY_RANK:
-            more = int(min(more, _gpus_by_rank(state, pool, each.person)))
-        sizes = [size for size in sizes_of(each.job, pool) if 0 < size - each.gpus <= more]
-        if (
-            _widen(state, claims, each, sizes)
-            if _is_new(state, each)
-            else _restart_larger(state, claims, each, sizes)
-        ):
-            return True
+            most = int(min(most, _gpus_by_rank(state, pool, each.person)))
+        sizes = [size for size in sizes_of(each.job, pool) if least <= size - each.gpus <= most]
+        if sizes:
+            claims = claims or current_claims(state, pool)
+            if (_widen if _is_new(state, each) else _restart_larger)(state, claims, each, sizes):
+                return True
     return False
+
+
+def _least_growth(state: State, allocation: Allocation) -> float:
+    """In GPUs. NEVER if it cannot grow now."""
+    room = (allocation.job.request.max_gpus or 0) - allocation.gpus
+    if room <= 0:
+        return NEVER
+    if _is_new(state, allocation):
+        return 1
+    is_settled = may_grow_at(state, allocation) <= state.now
+    return min(room, allocation.gpus * _LEAST_GROWTH) if is_settled else NEVER
 
 
 def _room_under_caps(state: State, pool: Pool, allocation: Allocation) -> int:
@@ -200,7 +237,7 @@ def _restart_larger(state: State, claims: Claims, allocation: Allocation, sizes:
     pool = state.pools[job.pool]
     for size in reversed(sizes):
         shape = pool.shape_at(job, size)
-        if not shape or size < min(allocation.gpus * _LEAST_GROWTH, job.request.max_gpus or 0):
+        if not shape:
             continue
         if placement := place_restart(state, claims, shape, start, _rooms(pool, allocation), {}):
             job.grown_at = state.now

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from fairslice.model.runs import StartConditions
+from fairslice.model.runs import ORDINARY, StartConditions
 from fairslice.scheduler.allocations import ShareNode
-from fairslice.scheduler.placement import Claims
+from fairslice.scheduler.placement import Claims, place_on_idle
 from fairslice.scheduler.pool_choice import PoolChoice
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.preemption_policy import preemptible_by_express
@@ -41,7 +41,7 @@ class ExpressLane(Starter):
                 self.claims, claims_are_known = current_claims(state, pool), True
             if state.is_pass_full or choice.prefers_another(candidate):
                 return True
-            if self.start_on_idle(candidate, _EXPRESS):
+            if self._start_outside_lane(candidate) or self.start_on_idle(candidate, _EXPRESS):
                 continue
             if choice.has_room_in_another(candidate):
                 return True
@@ -49,6 +49,18 @@ class ExpressLane(Starter):
                 self.preempt(candidate, preemption, _EXPRESS)
                 has_stopped_runs = True
         return has_stopped_runs
+
+    def _start_outside_lane(self, candidate: Candidate) -> bool:
+        """GPUs that only express jobs can use leave the lane open for the owner's next ones."""
+        state, pool = self.state, self.pool
+        widest = max(pool.hosts.by_idle_gpus, default=0)
+        if widest < candidate.gpus:
+            return False
+        others = pool.funded.shapes[pool.root] - pool.express.shapes[pool.root]
+        return not any(
+            shape.width <= widest and place_on_idle(shape, pool.hosts, self.claims, state.now)
+            for shape in others
+        ) and self.start_on_idle(pool.funded.candidates[candidate.job.id], ORDINARY)
 
     def _preemption_for(self, candidate: Candidate, order: RankOrder) -> Preemption | None:
         may_stop = partial(preemptible_by_express, candidate)

@@ -11,7 +11,7 @@ from fairslice.model.runs import ORDINARY, Cause, Run, RunForecast, RunState, St
 from fairslice.model.units import DAY, NEVER, Millis
 from fairslice.scheduler import backoff, job_table
 from fairslice.scheduler.allocations import Allocation, Host, Placement, run_of
-from fairslice.scheduler.oversized import exceeded_portion
+from fairslice.scheduler.oversized import exceeded_portion, excess_over_rivals
 from fairslice.scheduler.preemption_policy import may_grow_at
 from fairslice.scheduler.state import State
 
@@ -50,7 +50,8 @@ def assign(
         if job.runs_to_end and not conditions.forecast:
             conditions = conditions._replace(forecast=state.run_lengths.of(job, person))
         if portion := exceeded_portion(state, pool, person.path[-2], job.request.gpus):
-            conditions = conditions._replace(portion=portion)
+            excess = excess_over_rivals(state, pool, portion, job.request.gpus)
+            conditions = conditions._replace(portion=portion, excess=excess)
     run = Run(
         job_id=job.id,
         number=job.run_count,

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from fairslice.model.resources import Resources
 from fairslice.scheduler.allocations import Host, ShareNode
-from fairslice.scheduler.oversized import exceeds_share
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.shapes import Shape
@@ -55,15 +54,13 @@ class Headroom(NamedTuple):
         return shape._replace(barred=kept.name)
 
 
-def must_defer(state: State, pool: Pool, candidate: Candidate, follows_one: bool) -> bool:
+def may_not_borrow(state: State, pool: Pool, candidate: Candidate, follows_one: bool) -> bool:
     """Whether it may have only GPUs that no other job takes.
 
     Borrowed time cannot be taken back, and old use fades before it is repaid. So against work that
     takes turns, a budget must first be behind by as much as it is about to borrow. Its later long
     jobs wait too, or they would keep it from ever getting there.
     """
-    if exceeds_share(state, pool, candidate):
-        return True
     if not _is_long(state, candidate):
         return False
     budget = candidate.person.parent

@@ -19,6 +19,12 @@ def exceeded_portion(state: State, pool: Pool, budget: ShareNode, gpus: int) -> 
     return portion if portion < gpus * MILLI else 0
 
 
+def excess_over_rivals(state: State, pool: Pool, portion: int, gpus: int) -> int:
+    """In thousandths of a GPU. What a job takes beyond its portion, the rivals lose as well."""
+    whole = state.gpus_ranked_with(pool) * MILLI
+    return (gpus * MILLI - portion) * whole // max(1, whole - portion)
+
+
 def exceeds_share(state: State, pool: Pool, candidate: Candidate) -> bool:
     """Whether the job would take its budget's oversized runs beyond its portion."""
     budget, gpus, now = candidate.person.path[-2], candidate.gpus, state.now

@@ -5,15 +5,17 @@ from dataclasses import replace
 
 from fairslice.model.gpus import least_memory_mib
 from fairslice.model.jobs import Job
+from fairslice.model.requests import JobRequest
 from fairslice.model.reservations import Reservation, ReservationKey
 from fairslice.model.settings import Settings
-from fairslice.model.units import counted, format_memory
+from fairslice.model.units import Millis, counted, format_memory
 from fairslice.scheduler.allocations import Allocation, Cap, Hosts, ShareNode
 from fairslice.scheduler.queues import Queue
 from fairslice.scheduler.ranking import ShareTree
 from fairslice.scheduler.shapes import Shape, fewest_nodes, spread, why_it_cannot_fit
 
 _MAX_CACHED_SHAPES = 4096
+_MANY_NODES = 16
 
 
 class Pool:
@@ -55,10 +57,16 @@ class Pool:
         self.overruns: dict[Allocation, None] = {}
         """Runs that were backfilled on a forecast, and have outlasted it."""
         self._node_counts: dict[object, int | None] = {}
+        self._sized_shapes: dict[tuple[int, int], tuple[JobRequest, Millis, Shape | None]] = {}
 
     @property
     def is_sliced(self) -> bool:
         return bool(self.hosts) and next(iter(self.hosts)).node.sliced
+
+    @property
+    def is_large(self) -> bool:
+        """It has so many nodes that one is always about to come free."""
+        return len(self.hosts.by_name) >= _MANY_NODES
 
     @property
     def idle_gpus(self) -> int:
@@ -103,7 +111,13 @@ class Pool:
 
     def shape_at(self, job: Job, gpus: int) -> Shape | None:
         """Of an elastic job, or of any job at the size that it asks for."""
-        return self.shape_of(replace(job, request=job.request.at_size(gpus)))
+        request, protection, shape = self._sized_shapes.get((job.id, gpus), (None, 0, None))
+        if request is not job.request or protection != job.protection:
+            if len(self._sized_shapes) >= _MAX_CACHED_SHAPES:
+                self._sized_shapes.clear()
+            shape = self.shape_of(replace(job, request=job.request.at_size(gpus)))
+            self._sized_shapes[job.id, gpus] = job.request, job.protection, shape
+        return shape
 
     def obstacle(self, job: Job) -> str:
         """Why it could not run the job even if it were empty, or nothing."""
@@ -143,6 +157,7 @@ class Pool:
 
     def forget_shapes(self) -> None:
         self._node_counts.clear()
+        self._sized_shapes.clear()
 
     @property
     def pressure(self) -> float:

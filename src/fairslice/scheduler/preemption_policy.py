@@ -9,6 +9,9 @@ from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.ranking import diverging_branches
 from fairslice.scheduler.state import State
 
+_KEPT_FROM_WIDER, _KEPT_FROM_WHOLE_NODE, _KEPT_FROM_SMALL = 1 / 12, 3 / 4, 1.0
+"""How long a run is kept from each kind of long job, in slices."""
+
 
 def preemptible_at(state: State, challenger: Candidate, allocation: Allocation) -> Millis:
     """The earliest time at which the run can be given notice, if ranks stay as they are."""
@@ -22,18 +25,41 @@ def preemptible_at(state: State, challenger: Candidate, allocation: Allocation) 
         return unprotected_at
     slice_end = 0 if allocation.idle else allocation.since + state.settings.slice
     if allocation.person is challenger.person:
-        turn_end = _own_turn_end(state, challenger, allocation)
+        lead = challenger.job.request.priority - allocation.job.request.priority
+        turn_end = 0 if lead else _own_turn_end(state, challenger, allocation)
+        if lead < 0 or turn_end == NEVER:
+            return NEVER
     else:
         mine, theirs = diverging_branches(challenger.person, allocation.person)
         lead = _priority_lead(challenger, allocation, mine)
         if lead < 0 or (not lead and not _outranks(state, challenger, allocation, mine, theirs)):
             return NEVER
-        if slice_end <= unprotected_at:
-            return unprotected_at
         contested = max(challenger.gpus, allocation.gpus)
-        level = not lead and state.ranking.are_level(mine, theirs, contested)
-        turn_end = slice_end if level else 0
-    return max(unprotected_at, turn_end, slice_end if allocation.resumed else 0)
+        is_in_slice = not lead and unprotected_at < slice_end
+        turn_end = (
+            slice_end if is_in_slice and state.ranking.are_level(mine, theirs, contested) else 0
+        )
+    kept_until = 0 if lead else _kept_until(state, challenger, allocation)
+    return max(unprotected_at, turn_end, kept_until, slice_end if allocation.resumed else 0)
+
+
+def _kept_until(state: State, challenger: Candidate, allocation: Allocation) -> Millis:
+    """In a large pool, a long run that loses its protection is left to shorter jobs for a while.
+
+    If any long job could replace it at once, the whole pool would always be protected. Of the
+    long jobs, those that gather nodes come first, and those that break one up come last.
+    """
+    length, shape = state.settings.slice, challenger.shape
+    if shape.span - challenger.job.request.grace <= length or allocation.protection <= length:
+        return 0
+    pool = state.pools[challenger.pool]
+    if allocation.idle or not (allocation.resumable and pool.is_large):
+        return 0
+    if shape.node_count > 1 or shape.gpus > allocation.gpus:
+        slices = _KEPT_FROM_WIDER
+    else:
+        slices = _KEPT_FROM_SMALL if shape.gpus < pool.hosts.widest else _KEPT_FROM_WHOLE_NODE
+    return allocation.since + allocation.protection + int(slices * length)
 
 
 def leaves_at(state: State, challenger: Candidate, allocation: Allocation) -> Millis:
@@ -192,8 +218,6 @@ def _priority_lead(challenger: Candidate, allocation: Allocation, branch: ShareN
 
 def _own_turn_end(state: State, challenger: Candidate, allocation: Allocation) -> Millis:
     mine, running = challenger.job, allocation.job
-    if mine.request.priority != running.request.priority:
-        return 0 if mine.request.priority > running.request.priority else NEVER
     if not challenger.fresh or challenger.gpus < allocation.gpus:
         return NEVER
     if mine.protection < allocation.protection:

@@ -1,7 +1,7 @@
-"""Finding the earliest time and place that protections allow a waiting job."""
+"""Finding a time and place that protections allow a waiting job."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 from heapq import heapify, heappop, heappush
@@ -20,6 +20,8 @@ from fairslice.scheduler.preemption_policy import leaves_at
 from fairslice.scheduler.queues import Candidate
 from fairslice.scheduler.state import State
 
+_DELAY_WEIGHT = 0.6
+"""What a delay to one GPU of a job that lasts a slice costs, beside one GPU that is idle."""
 _by_time = itemgetter(0)
 
 
@@ -32,15 +34,43 @@ class Slot:
         """It waits for runs that cannot resume, which end when they end."""
 
 
-def earliest_slot(
+def best_slot(
     state: State, candidate: Candidate, hosts: Iterable[Host], claims: Claims
 ) -> Slot | None:
-    """Hosts are examined in order of the soonest they could be ready, and only as far as needed."""
+    """The earliest, or in a large pool a little later if that keeps far fewer GPUs idle.
+
+    The shorter the job, the more a delay counts. It never gets a later slot than it has.
+    """
+    slots, pool = _slots(state, candidate, hosts, claims), state.pools[candidate.pool]
+    best = next(slots, None)
+    has_choice = pool.is_large and candidate.shape.node_count > 1
+    if not (best and has_choice) or best.is_estimate or pool.funded.gpus <= candidate.gpus:
+        return best
+    old = pool.reserved.get(candidate.job.id)
+    urgency = candidate.gpus * _DELAY_WEIGHT * state.settings.slice / candidate.likely_length
+
+    def cost(slot: Slot) -> float:
+        idle = sum(max(0, host.soon.gpus) for host in slot.placement)
+        return (slot.start - state.now) * (urgency + idle)
+
+    for slot in slots:
+        if (old and slot.start > old.start) or (slot.start - state.now) * urgency >= cost(best):
+            break
+        best = min(best, slot, key=cost)
+    return best
+
+
+def _slots(
+    state: State, candidate: Candidate, hosts: Iterable[Host], claims: Claims
+) -> Iterator[Slot]:
+    """Earliest first. Hosts are examined as far as needed, by the soonest they could be ready."""
     shape, soonest = candidate.shape, _express_reserve_clear_at(state, candidate)
     if soonest == NEVER:
-        return None
+        return
     if shape.roles:
-        return _earliest_for_roles(state, candidate, hosts, claims, max(soonest, state.now))
+        if slot := _earliest_for_roles(state, candidate, hosts, claims, max(soonest, state.now)):
+            yield slot
+        return
     ready: dict[int, dict[Host, Millis]] = {gpus: {} for gpus in shape.parts}
     unseen = [(host.clear_at_best(shape.width), host.name, host) for host in hosts if host.usable]
     heapify(unseen)
@@ -63,8 +93,7 @@ def earliest_slot(
             and is_last_of_its_time
             and (placement := _placement_at(candidate, ready, claims, start))
         ):
-            return Slot(placement, start)
-    return None
+            yield Slot(placement, start)
 
 
 def _earliest_for_roles(

@@ -9,7 +9,7 @@ from itertools import count
 from typing import TypeVar
 
 from fairslice.accounting.ledger import Ledger
-from fairslice.accounting.oversized_runs import OversizedRuns
+from fairslice.accounting.oversized_runs import OversizedRuns, repayment
 from fairslice.accounting.usage import rate_periods
 from fairslice.model.budgets import BudgetTree
 from fairslice.model.decisions import Decisions
@@ -391,6 +391,10 @@ class State:
     def meter_end(self, run: Run) -> None:
         assert run.ended_at is not None
         person = self.change_rate(run, run.ended_at, -run.rate)
+        if run.conditions.excess:
+            rate, length = repayment(run, self.settings)
+            self.ledger.change_rate(person.meters, run.ended_at, rate)
+            self.ledger.change_rate(person.meters, run.ended_at + length, -rate)
         if run.funded and run.stopped_for is not None:
             meters = [share_node.loss_meter for share_node in person.path]
             self.loss_ledger.charge(meters, run.ended_at, run.gpus)
