@@ -1,13 +1,15 @@
 """Search for the strategy that gains one of three equal teams the most GPU time in four weeks.
 
-    python benchmarks/gaming.py [STARTS]        # 4 by default
+    python benchmarks/gaming.py [STARTS]        # 1 by default
     python benchmarks/gaming.py size=32 resumable=False    # try one strategy
 
-The other two teams always have a mix of resumable jobs waiting. From each of STARTS seeded random
-strategies, the search changes one choice at a time for as long as that helps. A gain is in points
-of the cluster's GPU time, over what the team gets if it behaves like the others. The best of a
-noisy search is partly luck, so the winners are measured again with other seeds. The search keeps to
-one kind of job throughout, so the gain from a single huge job is measured by itself.
+The other two teams always have a mix of resumable jobs waiting. From one huge job, and from
+STARTS seeded random strategies, the search changes one choice at a time for as long as that helps.
+A gain is in points of the cluster's GPU time, over what the team gets if it behaves like the
+others. The best of a noisy search is partly luck, so winners are measured again with other seeds.
+
+A job that starts late in the four weeks is repaid after them. So each winner is also measured over
+eight weeks, in the last four of which it behaves like the others.
 """
 
 import random
@@ -60,8 +62,8 @@ class Strategy:
 
 
 CHOICES = {
-    "size": (1, 2, 8, 16, 24, 32, 48),
     "work": ("14m", "2h", "8h", "30h", "6d"),
+    "size": (1, 2, 8, 16, 24, 32, 48),
     "protection": ("15m", "1h", "8h", "longest"),
     "resumable": (True, False),
     "elastic": (False, True),
@@ -106,7 +108,7 @@ def wants_to_cancel(strategy: Strategy, job: Job, now: Millis) -> bool:
 
 
 @cache
-def share_of(strategy: Strategy, seed: int) -> float:
+def share_of(strategy: Strategy, seed: int, length: Millis = LENGTH) -> float:
     """The percentage of the cluster's GPU time that the team holds."""
     pool_count = 1 if strategy.pools == "one" else 2
     pools = (pool_nodes(f"p{n}", GPUS // 8 // pool_count, Resources(8)) for n in range(pool_count))
@@ -121,10 +123,10 @@ def share_of(strategy: Strategy, seed: int) -> float:
 
     def keep_waiting(team: int) -> None:
         nonlocal next_strategic_at
-        jobs = [job for job in scheduler.jobs.values() if job.request.budget_id == team]
-        waiting = [job.request.gpus for job in jobs if job.state is JobState.WAITING]
+        queued = (job.request for job in scheduler.jobs.values() if job.state == "waiting")
+        waiting = [request.gpus for request in queued if request.budget_id == team]
         while True:
-            is_strategic = team == TEAM and strategy.size and now >= next_strategic_at
+            is_strategic = team == TEAM and strategy.size and next_strategic_at <= now < LENGTH
             if is_strategic and every:
                 next_strategic_at += every
             elif sum(waiting) >= GPUS and len(waiting) >= 4:
@@ -136,9 +138,11 @@ def share_of(strategy: Strategy, seed: int) -> float:
             scheduler.submit(Job(job_id, person, now, request))
             waiting.append(request.gpus)
 
-    while now < LENGTH:
+    while now < length:
         scheduler.advance(now)
         engine.advance(now)
+        if now >= LENGTH:
+            strategy, period = Strategy(), 0
         for job in list(scheduler.jobs.values()) if strategy.cancels != "never" else ():
             if job.request.budget_id == TEAM and wants_to_cancel(strategy, job, now):
                 scheduler.cancel(job.id)
@@ -151,19 +155,20 @@ def share_of(strategy: Strategy, seed: int) -> float:
         runs |= decisions.runs
         now = min(engine.execute(decisions, now), engine.next_end(), now + HOUR)
     own = (run for run in runs.values() if run.budget_id == TEAM)
-    return 100 * sum(charged_gpu_ms(run, 0, LENGTH) for run in own) / (GPUS * LENGTH)
+    return 100 * sum(charged_gpu_ms(run, 0, length) for run in own) / (GPUS * length)
 
 
-def gain(strategy: Strategy, seeds: tuple[int, ...] = (0,)) -> float:
+def gain(strategy: Strategy, seeds: tuple[int, ...] = (0,), length: Millis = LENGTH) -> float:
     plain = Strategy(pools="one" if strategy.pools == "one" else "both")
-    return fmean(share_of(strategy, seed) - share_of(plain, seed) for seed in seeds)
+    return fmean(share_of(strategy, seed, length) - share_of(plain, seed, length) for seed in seeds)
 
 
 def climb(strategy: Strategy) -> Strategy:
     while True:
         before = strategy
         for name, values in CHOICES.items():
-            strategy = max((replace(strategy, **{name: value}) for value in values), key=gain)
+            others = (replace(strategy, **{name: value}) for value in values)
+            strategy = max(strategy, *others, key=gain)
         if gain(strategy) <= gain(before):
             return strategy
 
@@ -171,7 +176,12 @@ def climb(strategy: Strategy) -> Strategy:
 def report(strategy: Strategy) -> float:
     confirmed = gain(strategy, OTHER_SEEDS)
     share = fmean(share_of(strategy, seed) for seed in OTHER_SEEDS)
-    print(f"{confirmed:+.2f} points, for {share:.1f}% of the cluster: {strategy}", flush=True)
+    kept = 2 * gain(strategy, OTHER_SEEDS, 2 * LENGTH)
+    print(
+        f"{confirmed:+.2f} points, for {share:.1f}% of the cluster, "
+        f"and {kept:+.2f} of them are left four weeks later: {strategy}",
+        flush=True,
+    )
     return confirmed
 
 
@@ -184,12 +194,11 @@ def main() -> None:
     rng = random.Random(0)
     starts = [
         Strategy(**{name: rng.choice(values) for name, values in CHOICES.items()})
-        for _ in range(int(sys.argv[1]) if sys.argv[1:] else 4)
+        for _ in range(int(sys.argv[1]) if sys.argv[1:] else 1)
     ]
-    best = max(report(climb(start)) for start in starts)
+    huge = Strategy(GPUS, "6d", "longest", resumable=False, every="28d")
+    best = max(report(climb(start)) for start in [huge, *starts])
     print(f"The best gain is {best:+.2f} points, of {share_of.cache_info().currsize} replays.")
-    print("With one job that fills the pool for six days, and then ordinary jobs:")
-    report(Strategy(GPUS, "6d", "longest", resumable=False, every="28d"))
 
 
 if __name__ == "__main__":

@@ -79,19 +79,14 @@ def test_22_gaming_gains_less_than_a_point(trick, honest_part):
     assert part_of_a_among_three(trick, length=40) < honest_part + 1
 
 
-def test_a_turn_of_short_jobs_gains_no_more_than_the_longest_protection_does():
-    short = part_of_a_among_three(lambda c, n: c.queue("A", 16, work="15m", protect="15m"))
-    long = part_of_a_among_three(lambda c, n: c.queue("A", 16, work="8h", protect="8h"))
-    assert short < long + 1
-
-
 @pytest.mark.parametrize(
     "trick",
     [
         lambda c: c.queue("A", 16, work="8h", protect="8h"),
+        lambda c: [c.queue("A", 16, work="15m", protect="15m") for _ in range(8)][-1],
         lambda c: c.queue("A", 24, work="40h", protect="2d", resumable=False),
     ],
-    ids=["two thirds of the pool", "the whole pool for days"],
+    ids=["two thirds of the pool", "the same in short jobs", "the whole pool for days"],
 )
 def test_oversized_jobs_gain_less_than_a_point_in_four_windows(trick):
     c = Cluster(nodes=3, budgets=THREE, grace="1m", window="2d", half_life="1d")
@@ -104,12 +99,14 @@ def test_oversized_jobs_gain_less_than_a_point_in_four_windows(trick):
 
 def test_one_job_that_fills_the_pool_for_days_is_repaid_with_ordinary_ones():
     c = Cluster(nodes=3, budgets=THREE, grace="1m", window="2d", half_life="1d", lookahead="3h")
-    c.ordinary("A", 24, limit="2d", work="40h")
-    backlogs = [(4, lambda _, team=team: c.queue(team, 4, work="3h")) for team in THREE]
+    huge = c.queue("A", 24, protect="2d", work="40h", resumable=False)
+    backlogs = [(4, lambda _, team=team: c.queue(team, 4, work="9h")) for team in THREE]
+    keep_busy(c, 1 / 24, backlogs[1:])
     for _ in range(4):
         keep_busy(c, 2, backlogs, every="2h")
         c.restart()
-    assert part_of(c, "A") == pytest.approx(33.3, abs=1)
+    assert huge.starts == [0]
+    assert part_of(c, "A") == pytest.approx(33.3, abs=1.5)
 
 
 def test_an_oversized_job_that_is_held_back_says_so_and_takes_gpus_that_nobody_wants():

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
+from fairslice.accounting.oversized_runs import repayment
 from fairslice.accounting.usage import charged_gpu_ms
 from fairslice.execution.run_states import Ending
 from fairslice.model.decisions import Action
@@ -228,12 +229,18 @@ class Audited(Cluster):
             assert self.jobs[run.stopped_for].funded
             assert self.jobs[run.stopped_for].ended_at is None
 
+    def counted_again(self, run):
+        if not (run.conditions.excess and run.ended_at):
+            return 0
+        rate, length = repayment(run, self.settings)
+        return rate * min(length, self.now - run.ended_at) / 1000
+
     def check_charges(self):
         for pool in ("big", "small"):
             for budget in self.budgets:
                 below = self.budgets.ids_below(self.budgets.path(budget.id))
                 held = sum(
-                    charged_gpu_ms(run, 0, self.now)
+                    charged_gpu_ms(run, 0, self.now) + self.counted_again(run)
                     for run in self.runs.values()
                     if run.funded and run.pool == pool and run.budget_id in below
                 )

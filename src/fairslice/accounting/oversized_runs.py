@@ -7,22 +7,23 @@ from fairslice.model.runs import Run
 from fairslice.model.settings import Settings
 from fairslice.model.units import Millis
 
-_LAG = 1.25
-"""Fading usage shows only part of a steady rate for its first days."""
+_LAG = 1.2
+"""The ranking takes days to feel all of a new rate."""
 
 
 def repayment(run: Run, settings: Settings) -> tuple[int, Millis]:
     """The rate that an ended run goes on adding to its budget's usage, and for how long.
 
-    A budget repays a lead by holding less than its portion. The longer that takes, the more of the
-    lead fades first, so that part is counted again.
+    A budget repays a lead by holding less than its portion, and the ranking misses two parts of
+    it: what fades meanwhile, and what the lookahead hides while the budget holds nothing.
     """
     assert run.ended_at is not None
-    portion = run.conditions.portion
+    portion, memory = run.conditions.portion, settings.window / 2
     lead = run.conditions.excess * min(run.ended_at - run.assigned_at, run.protection)
-    faded = int(_LAG * lead * lead / (lead + portion * settings.window / 2))
-    rate = max(1, portion // 2, faded // settings.longest_repayment)
-    return rate, faded // rate
+    hidden = settings.lookahead / (settings.lookahead + memory)
+    missed = int(lead * (_LAG * lead / (lead + portion * memory) + hidden))
+    rate = max(1, portion // 2, missed // settings.longest_repayment + 1)
+    return rate, missed // rate
 
 
 @dataclass(slots=True)
