@@ -194,7 +194,7 @@ def measure(client: Client, pictures: Path | None) -> None:
         page = browser.new_page(viewport={"width": 1440, "height": 800})
         page.goto(client.dashboard_link())
         page.get_by_role("button", name="Sign in").click()
-        for number, path in enumerate([*paths, "nodes/h100-017", "plan", "targets"]):
+        for number, path in enumerate([*paths, "nodes/h100-017", "plan", "targets", "statements"]):
             times = []
             for _ in range(LOADS):
                 began = time.monotonic()

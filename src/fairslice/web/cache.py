@@ -19,6 +19,7 @@ class _CachedAnswer(NamedTuple):
     started_at: float
     future: Future[Any]
     previous: Any
+    asked_at: float
 
     @property
     def answer(self) -> Any:
@@ -38,16 +39,19 @@ class BackgroundCache:
         return entry.answer if entry else None
 
     def get(
-        self, key: Hashable, fresh_seconds: float, work: Callable[[], T], stale_seconds: float = inf
+        self, key: Hashable, fresh_seconds: float, work: Callable[[], T], kept_seconds: float = inf
     ) -> T | None:
-        """The latest answer. None while one is computed, if there is none or it is stale."""
+        """The latest answer, or None while the first is being computed.
+
+        One that nobody has asked for in `kept_seconds` is not shown while it is computed again.
+        """
         now = time.monotonic()
         with self._lock:
             entry = self._entries.get(key)
             if entry is None or (entry.future.done() and entry.started_at + fresh_seconds < now):
-                kept = entry.answer if entry and now < entry.started_at + stale_seconds else None
-                entry = _CachedAnswer(now, _in_thread(work), kept)
-                self._entries[key] = entry
+                kept = entry.answer if entry and now < entry.asked_at + kept_seconds else None
+                entry = _CachedAnswer(now, _in_thread(work), kept, now)
+            self._entries[key] = entry._replace(asked_at=now)
         if entry.answer is None:
             wait([entry.future], _MAX_WAIT_SECONDS)
         answer: T | None = entry.answer

@@ -131,7 +131,7 @@ def one_job(
             reserved and reserved.start // MINUTE,
         )
         work = partial(api.estimate_start, job_id, server, advice=True)
-        estimate = cache.get(key, _ESTIMATE_SECONDS, work, stale_seconds=3 * _ESTIMATE_SECONDS)
+        estimate = cache.get(key, _ESTIMATE_SECONDS, work, kept_seconds=_ESTIMATE_SECONDS)
     number = run if 1 <= run <= len(view.runs) else len(view.runs)
     if number and may_act:
         log = log_tail(server.engine, RunKey(job_id, number))
