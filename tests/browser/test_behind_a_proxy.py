@@ -12,6 +12,8 @@ from tests.browser.conftest import LAB
 from tests.support.front import Proxy, real_provider
 from tests.support.pages import press
 
+pytestmark = pytest.mark.timeout(600)
+
 PREFIX = "/tools/gpus"
 ADDRESSES = (
     "all => all.map(e => e.href ?? e.src ?? new URL(e.getAttribute('action'), location).href)"
@@ -87,6 +89,7 @@ def test_pages_forms_commands_and_shells_all_stay_under_the_prefix(visit, server
     page.goto(f"{proxy.url}/jobs/{job.id}")
     page.once("dialog", lambda dialog: dialog.accept())
     press(page, "Cancel job")
+    expect(page.get_by_role("status")).to_contain_text("was cancelled")
     expect(page.locator("h1")).to_contain_text("cancelled")
     press(page, "Sign out")
     expect(page).to_have_url(f"{proxy.url}/sign-in")

@@ -15,10 +15,12 @@ from tests.browser.conftest import IN_A_WEEK
 
 class Firefox(webdriver.Firefox):
     def until(self, condition):
-        return WebDriverWait(self, 60, 0.2, [WebDriverException]).until(condition)
+        return WebDriverWait(self, 120, 0.3, [WebDriverException]).until(condition)
 
     def find(self, selector, text=""):
         def with_text(_):
+            if self.execute_script("return document.readyState") != "complete":
+                return None
             found = self.find_elements("css selector", selector)
             return next((each for each in found if text in each.text), None)
 
@@ -39,12 +41,16 @@ def firefox():
     options.unhandled_prompt_behavior = "ignore"
     # It is to reach nothing but the test's own server.
     options.set_preference("network.dns.disabled", True)
+    # Spare processes and painting take most of its CPU time.
+    options.set_preference("dom.ipc.processPrelaunch.enabled", False)
+    options.set_preference("layout.frame_rate", 5)
     with Firefox(
         options, webdriver.FirefoxService(f"{sys.prefix}/geckodriver/bin/geckodriver")
     ) as it:
         yield it
 
 
+@pytest.mark.timeout(600)
 def test_signing_in_deciding_editing_following_a_log_and_cancelling(firefox, server):
     victor = server.as_person("victor")
     for hours in (5000, 1):
@@ -55,9 +61,11 @@ def test_signing_in_deciding_editing_following_a_log_and_cancelling(firefox, ser
     firefox.get(f"{server.url}/budgets?x=1#requests")
     firefox.find("[name=token]").send_keys(server.token_of("maria"), Keys.ENTER)
     firefox.find("#decline-2 [name=reason]").send_keys("No time to spare", Keys.ENTER)
+    firefox.find("[role=status]", "was declined")
     firefox.find("#request-2", "Declined by maria")
     firefox.find("#approve-1 button").click()
     assert firefox.confirm().startswith("Only about")
+    firefox.find("[role=status]", "was approved")
     firefox.find("#grants", "of 5,000 GPU-hours")
 
     firefox.find("[aria-label='Edit olmo']").click()
@@ -79,6 +87,6 @@ def test_signing_in_deciding_editing_following_a_log_and_cancelling(firefox, ser
     assert (length.get_property("value"), firefox.switch_to.active_element) == ("3h", length)
     cancel.click()
     firefox.confirm()
-    firefox.find("h1", "cancelled")
+    firefox.find("[role=status]", "was cancelled")
     firefox.find("button", "Sign out").click()
     firefox.find("[name=token]")
