@@ -200,7 +200,7 @@ def overload(version: Version, data: Path) -> None:
         first = api("/jobs", JOB | {"array": f"1-{2 * CANCELS}"}, tokens[0])["id"]
         early, late = (list(range(n, n + CANCELS)) for n in (first, first + CANCELS))
         (quiet,) = at_once((callers.cancel, api.url, tokens[0], early, FLOOD_SECONDS / 2))
-        (most,) = at_once((callers.submit_flat_out, api.url, tokens[:50], 5))
+        (most,) = at_once((callers.submit_flat_out, api.url, tokens[:32], 5))
         busy, sent = at_once(
             (callers.cancel, api.url, tokens[0], late, FLOOD_SECONDS),
             (callers.submit_at, api.url, tokens, FLOOD_SECONDS, 3 * most.rate),

@@ -14,6 +14,7 @@ from fairslice.execution.run_states import Ending
 from fairslice.model.decisions import Action, Decisions
 from fairslice.model.runs import Cause, Run, RunKey
 from fairslice.model.units import NEVER, Millis
+from fairslice.simulator.coarse_time import CoarseTime
 
 
 class RunListener(Protocol):
@@ -87,8 +88,12 @@ class SimulatedEngine:
     """Runs start the moment that they are assigned, and each end is reported on time."""
 
     def __init__(
-        self, scheduler: RunListener, program_of: Callable[[int], SimulatedProgram]
+        self,
+        scheduler: RunListener,
+        program_of: Callable[[int], SimulatedProgram],
+        coarse: CoarseTime | None = None,
     ) -> None:
+        self._coarse = coarse
         self._scheduler = scheduler
         self._program_of = program_of
         self._running: dict[RunKey, tuple[Run, Millis]] = {}
@@ -107,12 +112,15 @@ class SimulatedEngine:
                 if run.protection:
                     wake_at = min(wake_at, now + run.protection)
             elif action is Action.GIVE_NOTICE:
-                self.expect_end(run, self._program_of(key.job_id).stop(run, now))
-        return wake_at
+                self._end_about(run, self._program_of(key.job_id).stop(run, now), now)
+        return self._coarse.rounded_up(wake_at) if self._coarse else wake_at
 
     def start(self, run: Run, now: Millis) -> None:
         self._scheduler.run_started(run.key, now)
-        self.expect_end(run, self._program_of(run.job_id).start(run, now))
+        self._end_about(run, self._program_of(run.job_id).start(run, now), now)
+
+    def _end_about(self, run: Run, at: Millis, now: Millis) -> None:
+        self.expect_end(run, self._coarse.end_of(run, at, now) if self._coarse else at)
 
     def expect_end(self, run: Run, at: Millis) -> None:
         self._running[run.key] = run, at

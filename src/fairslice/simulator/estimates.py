@@ -27,10 +27,14 @@ from fairslice.planning.forecasts.durations import DurationPredictor
 from fairslice.planning.live.rolling import PlanningInputs
 from fairslice.scheduler import Scheduler
 from fairslice.simulator.background import GrantCounter
+from fairslice.simulator.coarse_time import CoarseTime
 from fairslice.simulator.engine import SimulatedEngine, SimulatedProgram
 
 HORIZON = 14 * DAY
 MAX_CYCLES = 10_000
+_FEW_JOBS = 500
+_STEP_PER_WAIT = 1 / 16
+"""With more jobs, times are rounded to steps of up to this part of how far ahead they lie."""
 _MAX_PLANS = 30
 _PLANS_PER_HORIZON = 2
 
@@ -89,7 +93,8 @@ class Projection:
         self.scheduler = scheduler = Scheduler(replace(present, jobs=jobs, runs=runs))
         self.durations = durations
         program = _PredictedProgram(scheduler, durations, restart_cost)
-        self._engine = SimulatedEngine(scheduler, lambda _: program)
+        coarse = CoarseTime(scheduler.now, growth=_STEP_PER_WAIT) if len(jobs) > _FEW_JOBS else None
+        self._engine = SimulatedEngine(scheduler, lambda _: program, coarse)
         for run in runs:
             if run.ended_at is None and run.notice_at is None:
                 self._engine.start(run, scheduler.now)

@@ -22,6 +22,7 @@ from fairslice.simulator.background import (
     GrantCounter,
     TargetSteering,
 )
+from fairslice.simulator.coarse_time import CoarseTime
 from fairslice.simulator.engine import FiniteProgram, Scaling, SimulatedEngine
 from fairslice.simulator.policies import Policy, policy_named
 
@@ -100,13 +101,14 @@ def replay(
     progress: Callable[[int], None] = lambda _: None,
     observe: Callable[[Millis, list[Job], Decisions], None] = lambda *_: None,
     until: Millis = NEVER,
+    coarse: CoarseTime | None = None,
 ) -> ReplayResult:
     """Run until no job is left that can, or `until`, when some runs have no end yet.
 
     A job's id is its index in `jobs`. `progress` is told how many jobs have ended, and `observe`
     of each scheduling cycle and its new jobs.
     """
-    return _Replay(lab, jobs, policy, events, until).run(progress, observe)
+    return _Replay(lab, jobs, policy, events, until, coarse).run(progress, observe)
 
 
 class _Replay:
@@ -117,6 +119,7 @@ class _Replay:
         policy: str,
         events: Sequence[NodeEvent],
         until: Millis,
+        coarse: CoarseTime | None,
     ) -> None:
         self._lab, self._policy_name, self._until = lab, policy, until
         kind = policy_named(policy)
@@ -134,7 +137,7 @@ class _Replay:
             for job in jobs
         ]
         self._policy = kind.make(lab, self._time_limit if kind.knows_only_limits else self._length)
-        self._engine = SimulatedEngine(self._policy, self._histories.__getitem__)
+        self._engine = SimulatedEngine(self._policy, self._histories.__getitem__, coarse)
         self._repairs = _NodeRepairs(lab, events, self._policy, self._engine)
         self._submitter = _Submitter(lab, self._histories, self._policy)
         self._tasks: list[BackgroundTask] = []

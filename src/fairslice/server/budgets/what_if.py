@@ -16,6 +16,7 @@ from fairslice.model.planning import Planned
 from fairslice.model.units import HOUR, MINUTE, SECOND, WEEK, Millis
 from fairslice.planning.forecasts.durations import DurationPredictor
 from fairslice.server.background import WorkerPool
+from fairslice.simulator.coarse_time import CoarseTime
 from fairslice.simulator.replay import replay
 from fairslice.store import lab, records, state, usage
 from fairslice.store.database import Database
@@ -23,6 +24,8 @@ from fairslice.store.jobs import latest_ended
 from fairslice.store.schema import grants as grants_table
 
 MAX_JOBS = 10_000
+_FEW_JOBS, _LEAST_STEPS = 1000, 1000
+"""With more jobs, times are rounded: to about 9 minutes in a week."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +106,11 @@ def outcomes_under(
 ) -> dict[int, BudgetOutcome]:
     open_grants = tuple(g for g in recent.lab.grants if not budgets[g.budget_id].closed)
     world, until = replace(recent.lab, budgets=budgets, grants=open_grants), recent.span
-    histories = replay(world, recent.rows(world), until=until).histories
+    rows, coarse = recent.rows(world), None
+    if len(rows) > _FEW_JOBS:
+        coarse = CoarseTime(0, until // _LEAST_STEPS)
+        rows = [replace(row, submit=coarse.rounded_up(row.submit)) for row in rows]
+    histories = replay(world, rows, until=until, coarse=coarse).histories
     held, waits = defaultdict[int, float](float), defaultdict(list)
     for job, history in zip(recent.jobs, histories, strict=True):
         if job.request.budget_id is None:
