@@ -9,9 +9,15 @@ import psycopg
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
+from sqlalchemy import select
 
 from fairslice.client import BudgetSpec
+from fairslice.model.jobs import Job
+from fairslice.model.launch import Launch
+from fairslice.model.requests import JobRequest
+from fairslice.store import jobs, lease
 from fairslice.store.database import Database
+from fairslice.store.one_statement import insert_as_leader
 from fairslice.store.schema import metadata
 from tests.support import released
 from tests.support.server import TWO_TEAMS, at, refusal, run_cli
@@ -44,6 +50,34 @@ def test_a_database_of_the_first_release_opens_whole(serve, postgres, tmp_path):
     released.check_opens_whole(serve, tmp_path / "data", url)
     with closing(Database(url)) as database, database.reading() as connection:
         assert compare_metadata(MigrationContext.configure(connection), metadata) == []
+
+
+def test_one_statement_stores_what_several_do_and_nothing_for_a_former_leader(postgres):
+    request = JobRequest(None, 2, 0, 1, ("a",), after=(7,), only_nodes=frozenset("n"))
+    variables = {"A": "naïve'; -- %s \\u0000", "RAW": "\udc80"}
+    launch = Launch(["echo", '"{}"'], "/", "ada", environment=variables, set_variables=["A"])
+
+    def rows(job_id):
+        new = jobs.StoredJob(Job(job_id, "ada", 5, request), "null", launch, workload={"a": 1.5})
+        return jobs.rows_of([new], [jobs.Receipt(job_id, str(job_id), "x")], [(job_id, "token")])
+
+    def stored(connection, job_id):
+        keyed = ((table, table.c.get("job_id", table.c.get("id"))) for table in rows(job_id))
+        found = (connection.execute(select(t).where(key == job_id)).all() for t, key in keyed)
+        blank = dict.fromkeys(("id", "job_id", "unique_key"))
+        return [row._asdict() | blank for each in found for row in each]
+
+    with closing(Database(postgres.new_database())) as database:
+        with database.writing() as connection:
+            jobs.insert_rows(connection, rows(1))
+        with database.connected() as connection:
+            insert_as_leader(connection, rows(2), epoch=0, now=99)
+            with pytest.raises(lease.LeaseLost):
+                insert_as_leader(connection, rows(3), epoch=1, now=100)
+            with database.reading() as other:
+                assert len(stored(other, 1)) == 5
+                assert stored(other, 2) == stored(other, 1)
+                assert (stored(other, 3), lease.last_time(other)) == ([], 99)
 
 
 def use_everything(server):

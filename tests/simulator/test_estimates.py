@@ -1,5 +1,6 @@
 """Start estimates."""
 
+import random
 from copy import deepcopy
 from dataclasses import replace
 
@@ -75,3 +76,20 @@ def test_a_grant_is_spent_in_an_estimate_and_does_not_last_to_its_date():
     projection = Projection(c.snapshot(), DurationPredictor(), 0)
     assert projection.until_start(3).start == START + 4 * HOUR
     assert projection.scheduler.grants == []
+
+
+def test_in_a_deep_queue_rounded_times_give_nearly_the_same_start_in_few_cycles(monkeypatch):
+    c, rng = Cluster(nodes=16), random.Random(1)
+    for _ in range(700):
+        terms = {"resumable": False, "expected": rng.randrange(HOUR // 2, 4 * HOUR)}
+        last = c.queue(rng.choice("AB"), rng.choice([1, 1, 2, 4]), protect="4h", **terms)
+
+    def wait(max_cycles):
+        projection = Projection(c.snapshot(), DurationPredictor(), 0)
+        start = projection.until_start(last.id, max_cycles=max_cycles).start
+        return start and start - START
+
+    rounded = wait(300)
+    monkeypatch.setattr("fairslice.simulator.estimates._FEW_JOBS", 1000)
+    assert wait(300) is None
+    assert rounded == pytest.approx(wait(10_000), rel=0.1)

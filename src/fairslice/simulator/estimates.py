@@ -188,13 +188,16 @@ def advice_for(
     if not wait or job.gated or job.kind is not JobKind.JOB or job.origin:
         return []
 
+    # With rounded times, a cycle does the work of several.
+    cycles = _MAX_CYCLES_PER_ALTERNATIVE // (1 if len(present.jobs) <= _FEW_JOBS else 4)
+
     def wait_with(variant: Job, longest: Millis) -> Millis | None:
         projection = new_projection()
         try:
             projection.scheduler.submit(variant)
         except InvalidInput:
             return None
-        start = projection.until_start(variant.id, longest, _MAX_CYCLES_PER_ALTERNATIVE).start
+        start = projection.until_start(variant.id, longest, cycles).start
         return None if start is None else start - present.now
 
     def best(alternatives: Iterable[_Alternative]) -> list[str]:

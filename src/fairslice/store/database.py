@@ -98,22 +98,25 @@ class Database:
 
     @contextmanager
     def writing(self) -> Iterator[Connection]:
-        with _outages_explained(), self._write_transaction() as connection:
+        with self.connected() as connection:
+            self.begin(connection)
             yield connection
 
     @contextmanager
-    def _write_transaction(self) -> Iterator[Connection]:
-        with self._engine.begin() as connection:
-            if not self.is_shared:
-                connection.exec_driver_sql("BEGIN IMMEDIATE")
+    def connected(self) -> Iterator[Connection]:
+        """Each statement commits by itself until `begin`, and the rest at the end of the block."""
+        with _outages_explained(), self._engine.begin() as connection:
             yield connection
+
+    def begin(self, connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN" if self.is_shared else "BEGIN IMMEDIATE")
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
         """Every query in the block sees the same commit."""
         with _outages_explained(), self._engine.connect() as connection:
             connection.exec_driver_sql(
-                "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ" if self.is_shared else "BEGIN"
+                "BEGIN ISOLATION LEVEL REPEATABLE READ" if self.is_shared else "BEGIN"
             )
             yield connection
 
@@ -150,7 +153,8 @@ class Database:
             self._wal_holder.close()
 
     def _migrate(self) -> None:
-        with self._write_transaction() as connection:
+        with self._engine.begin() as connection:
+            self.begin(connection)
             if self.is_shared:
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
             if not inspect(connection).has_table(schema.alembic_version.name):
@@ -181,21 +185,6 @@ class Database:
                 f"wrote, so it cannot be upgraded. The oldest released schema is "
                 f"{schema.OLDEST_UPGRADABLE_VERSION}. Nothing was changed."
             ) from None
-
-
-@contextmanager
-def pipelined(connection: Connection) -> Iterator[None]:
-    """For writes whose results nobody reads. PostgreSQL gets them in one round trip."""
-    if connection.dialect.name != "postgresql":
-        yield
-        return
-    driver: Any = connection.connection.driver_connection
-    try:
-        with driver.pipeline():
-            yield
-    except (driver.OperationalError, driver.InterfaceError) as error:
-        connection.invalidate()
-        raise OperationalError(None, None, error) from error
 
 
 def _create_schema(connection: Connection) -> None:
@@ -246,7 +235,8 @@ def checked_url(url: str | URL) -> URL:
 def _open_postgres(url: URL) -> Engine:
     options = {name: value for name, value in _POSTGRES_OPTIONS.items() if name not in url.query}
     try:
-        engine = create_engine(url, connect_args=options, **_ENGINE_OPTIONS)
+        # We say when a transaction begins, as with SQLite.
+        engine = create_engine(url, connect_args=options | {"autocommit": True}, **_ENGINE_OPTIONS)
     except ImportError:
         raise missing_extra("PostgreSQL", "postgres") from None
 

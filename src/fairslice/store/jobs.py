@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from sqlalchemy import (
@@ -11,6 +11,7 @@ from sqlalchemy import (
     Executable,
     Integer,
     Select,
+    Table,
     Text,
     bindparam,
     cast,
@@ -42,10 +43,11 @@ _NEXT_ID = select(
 _WITH_KEY = select(jobs.c.id, jobs.c.request_digest).where(
     jobs.c.owner == bindparam("owner"), jobs.c.unique_key == bindparam("key")
 )
-_ADD_JOB, _ADD_ENVIRONMENT = insert(jobs), insert(environments)
+_insert_into = cache(insert)
 _BATCH_SIZE = 500
 _RAW = "="
 """No variable has this name."""
+Rows = dict[Table, list[dict[str, Any]]]
 Key = TypeVar("Key")
 Query = TypeVar("Query", bound=Select[*tuple[Any, ...]])
 
@@ -97,9 +99,22 @@ def next_job_id(connection: Connection) -> int:
     return int(max((last or 0) + 1, least or 0))
 
 
-def add_jobs(
-    connection: Connection, new: Sequence[StoredJob], receipts: Iterable[Receipt] = ()
-) -> None:
+def add_jobs(connection: Connection, new: Sequence[StoredJob]) -> None:
+    insert_rows(connection, rows_of(new))
+
+
+def insert_rows(connection: Connection, rows: Rows) -> None:
+    for table, own in rows.items():
+        if own:
+            connection.execute(_insert_into(table), own)
+
+
+def rows_of(
+    new: Sequence[StoredJob],
+    receipts: Iterable[Receipt] = (),
+    token_digests: Iterable[tuple[int, str]] = (),
+) -> Rows:
+    """All that is stored of new jobs."""
     rows = {
         each.job.id: to_row(each.job)
         | {"name": each.name, "launch": _without_environment(each.launch)}
@@ -108,12 +123,14 @@ def add_jobs(
     }
     for job_id, key, digest in receipts:
         rows[job_id] |= {"unique_key": key, "request_digest": digest}
-    connection.execute(_ADD_JOB, list(rows.values()))
-    _add_environments(connection, new)
-    if features := [
-        {"job_id": each.job.id, "terms": each.workload} for each in new if each.workload
-    ]:
-        connection.execute(insert(workloads), features)
+    return {
+        jobs: list(rows.values()),
+        **_environment_rows(new),
+        workloads: [
+            {"job_id": each.job.id, "terms": each.workload} for each in new if each.workload
+        ],
+        schema.job_tokens: [{"job_id": job_id, "digest": each} for job_id, each in token_digests],
+    }
 
 
 def reopen(connection: Connection, stored: StoredJob, now: Millis) -> None:
@@ -125,16 +142,16 @@ def reopen(connection: Connection, stored: StoredJob, now: Millis) -> None:
     connection.execute(row.values(values | {"revision": jobs.c.revision + 1}))
     for table in (environments, schema.kept_variables, schema.job_tokens):
         connection.execute(delete(table).where(table.c.job_id == job.id))
-    _add_environments(connection, [stored])
+    insert_rows(connection, _environment_rows([stored]))
 
 
-def _add_environments(connection: Connection, new: Sequence[StoredJob]) -> None:
+def _environment_rows(new: Sequence[StoredJob]) -> Rows:
     secrets = [
         {"job_id": each.job.id, "variables": _encode_environment(each.launch.environment)}
         for each in new
     ]
-    connection.execute(_ADD_ENVIRONMENT, secrets)
-    kept_variables.save(connection, {e.job.id: e.launch for e in new if e.may_be_requeued})
+    kept = [kept_variables.row_of(each.job.id, each.launch) for each in new if each.may_be_requeued]
+    return {environments: secrets, schema.kept_variables: kept}
 
 
 def _without_environment(launch: Launch) -> dict[str, Any]:
@@ -305,9 +322,9 @@ def environment_of(connection: Connection, job_id: int) -> dict[str, str] | None
 
 def _encode_environment(environment: dict[str, str]) -> Mapping[str, object]:
     """JSON holds only Unicode, so other variables go in hex."""
-    raw = [name for name, value in environment.items() if not is_unicode(name + value)]
-    if not raw:
+    if is_unicode("".join([*environment, *environment.values()])):
         return environment
+    raw = [name for name, value in environment.items() if not is_unicode(name + value)]
     pairs = [[_hex(name), _hex(environment[name])] for name in raw]
     return {**{name: environment[name] for name in environment.keys() - raw}, _RAW: pairs}
 

@@ -5,11 +5,10 @@ That is the values given with --env that do not look secret, and 16 bits of each
 
 import re
 import zlib
-from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, delete, insert, select
+from sqlalchemy import Connection, delete, select
 
 from fairslice.model.launch import Launch
 from fairslice.model.text import is_unicode
@@ -17,8 +16,8 @@ from fairslice.model.units import Millis
 from fairslice.store.schema import jobs, kept_variables
 
 _SECRET_NAME = re.compile(r"KEY|TOKEN(?!IZ|S)|SECRET|PASS|CRED|AUTH|COOKIE|PRIVATE|HOOK|DSN", re.I)
-_SECRET_VALUE = re.compile(r"://\S*@|(?=[\w+-]*[0-9])[\w+-]{20,}|\s\S+\s")
-_ADD = insert(kept_variables)
+# Each part starts only where a word does, or the time would be the square of a value's length.
+_SECRET_VALUE = re.compile(r"(?<!\S)(?>\S*?://)\S*@|(?<![\w+-])(?=[\w+-]*[0-9])[\w+-]{20}|\s\S+\s")
 
 
 class KeptVariables(NamedTuple):
@@ -40,10 +39,8 @@ def checksum(name: str, value: str) -> int | None:
     return zlib.crc32(value.encode(errors="surrogateescape")) & 0xFFFF
 
 
-def save(connection: Connection, launches: Mapping[int, Launch]) -> None:
-    rows = [{"job_id": job_id, "variables": _kept(each)} for job_id, each in launches.items()]
-    if rows:
-        connection.execute(_ADD, rows)
+def row_of(job_id: int, launch: Launch) -> dict[str, Any]:
+    return {"job_id": job_id, "variables": _kept(launch)}
 
 
 def _kept(launch: Launch) -> dict[str, Any]:

@@ -253,24 +253,28 @@ class ControlLoop:
         self, changes: list[_Change], events: list[EngineEvent], drop_bad_events: bool = False
     ) -> None:
         began, self._committing = time.monotonic(), False
+        only_submits = not events and all(change.only_submits for change in changes)
         with ExitStack() as until_published:
-            with self._database.writing() as connection:
-                transaction, unknown_runs = self._begin(connection, events, drop_bad_events)
+            with self._database.connected() as connection:
+                transaction, unknown_runs = self._begin(
+                    connection, events, only_submits, drop_bad_events
+                )
                 transaction.scheduler.paused = self.paused
                 outcomes = [_outcome(change, transaction) for change in changes]
                 directory = self.directory
                 if transaction.people_changed:
-                    directory = Directory.load(connection)
+                    directory = Directory.load(transaction.connection)
                 _hold_jobs_of(directory.disabled, transaction.scheduler)
                 if not self.awaits_review:
                     changed = [*transaction.new_jobs.accepted, *transaction.scheduler.changed_jobs]
                     apply_constraints(transaction, self._engine, changed)
-                wake_at = self._decide(transaction, changes, events)
+                wake_at = self._decide(transaction, only_submits)
                 published, update = self._to_publish(transaction)
                 self._committing, commit_began = True, time.monotonic()
                 if update.changed.changed_anything or published is not self._published:
                     self._in_step.clear()
                     until_published.callback(self._in_step.set)
+                transaction.finish(self._epoch)
             self._commit_times.append(time.monotonic() - commit_began)
             published.add(update)
             # Only the cluster knows which of the jobs that were held there are free to start.
@@ -282,7 +286,7 @@ class ControlLoop:
             self.budgets, self.settings = scheduler.budgets, scheduler.settings
             self._committing, self._failure = False, None
         self._dispatcher.done.clear()
-        if not self.awaits_review:
+        if transaction.cycles and not self.awaits_review:
             self._act(transaction, unknown_runs)
         _guarded(log_entries, transaction)
         for change, outcome in zip(changes, outcomes, strict=True):
@@ -293,21 +297,17 @@ class ControlLoop:
         for observe in self.observers:
             _guarded(observe, transaction, time.monotonic() - began)
 
-    def _decide(
-        self, transaction: Transaction, changes: list[_Change], events: list[EngineEvent]
-    ) -> Millis:
+    def _decide(self, transaction: Transaction, only_submits: bool) -> Millis:
         """Return when to decide next. Jobs that only join a line need no cycle each."""
         scheduler = transaction.scheduler
         if (
-            events
-            or not all(change.only_submits for change in changes)
+            not only_submits
             or scheduler is not self._scheduler
             or max(scheduler.now, wall_clock()) >= self._wake_at
             or need_a_pass(scheduler, transaction.new_jobs.accepted)
         ):
             transaction.run_cycle()
             return transaction.cycles[-1].wake_at or NEVER
-        transaction.new_jobs.store()
         return min(self._wake_at, scheduler.now + _MAX_CYCLE_DELAY)
 
     def _to_publish(self, transaction: Transaction) -> tuple[PublishedState, Update]:
@@ -324,17 +324,32 @@ class ControlLoop:
         self._inbox.put(_Change(lambda _: None))
 
     def _begin(
-        self, connection: Connection, events: list[EngineEvent], drop_bad_events: bool
+        self,
+        connection: Connection,
+        events: list[EngineEvent],
+        only_submits: bool,
+        drop_bad_events: bool,
     ) -> Rebuilt:
         now = wall_clock()
-        lease.renew(connection, self._epoch, now)
-        state.remove_from_outbox(connection, self._dispatcher.done)
+
+        def begin() -> None:
+            self._database.begin(connection)
+            lease.renew(connection, self._epoch, now)
+            state.remove_from_outbox(connection, self._dispatcher.done)
+
+        may_wait = (
+            only_submits and self._scheduler and not (self._is_stale or self._dispatcher.done)
+        )
+        if not may_wait:
+            begin()
         if (scheduler := self._scheduler) and not self._is_stale:
             scheduler.advance(now)
             if now > self._wake_at + _LONGEST_DELAY:
                 # This process was frozen, and the engine has yet to say what happened meanwhile.
                 scheduler.engine_was_away()
-            transaction = Transaction(connection, scheduler, self._next_job_id)
+            transaction = Transaction(
+                connection, scheduler, self._next_job_id, begin if may_wait else None
+            )
             transaction.apply(events)
             return Rebuilt(transaction, set())
         self._dispatcher.has_work = True

@@ -1,7 +1,7 @@
 """One transaction of the control loop: what a change may use, and what must be stored with it."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from sqlalchemy import Connection
 
@@ -32,9 +32,9 @@ from fairslice.scheduler import Scheduler
 from fairslice.server import notifications
 from fairslice.server.control.outside_jobs import OutsideJobSync
 from fairslice.server.news import queue_news
-from fairslice.store import jobs, people, records, state, usage, usage_totals
-from fairslice.store.database import pipelined
-from fairslice.store.jobs import Receipt, StoredJob
+from fairslice.store import jobs, records, state, usage, usage_totals
+from fairslice.store.jobs import Receipt, Rows, StoredJob
+from fairslice.store.one_statement import insert_as_leader
 from fairslice.store.records import UNNUMBERED
 
 _MAX_COMMANDS = 50
@@ -78,19 +78,25 @@ class NewJobs:
         self.accepted += (task.job for task in tasks)
         self.known_next_id = tasks[-1].job.id + 1
 
-    def store(self) -> None:
-        if self._unstored:
-            with pipelined(self._connection):
-                jobs.add_jobs(self._connection, self._unstored, self._receipts.values())
-                people.note_tokens_of_jobs(self._connection, self._token_digests)
-            self._unstored, self._receipts, self._token_digests = [], {}, {}
+    def take_rows(self) -> Rows:
+        """Of those that have not been stored."""
+        if not self._unstored:
+            return {}
+        rows = jobs.rows_of(self._unstored, self._receipts.values(), self._token_digests.items())
+        self._unstored, self._receipts, self._token_digests = [], {}, {}
+        return rows
 
 
 class Transaction:
     def __init__(
-        self, connection: Connection, scheduler: Scheduler, next_job_id: int | None = None
+        self,
+        connection: Connection,
+        scheduler: Scheduler,
+        next_job_id: int | None = None,
+        begin: Callable[[], None] | None = None,
     ) -> None:
-        self._connection = connection
+        """With `begin`, the database's transaction is only begun once something needs it."""
+        self._connection, self._begin = connection, begin
         self.new_jobs = NewJobs(connection, next_job_id)
         self.outside = OutsideJobSync(connection)
         self.scheduler = scheduler
@@ -110,8 +116,18 @@ class Transaction:
     @property
     def connection(self) -> Connection:
         """Through it, the jobs that this transaction has accepted are already there."""
-        self.new_jobs.store()
+        if begin := self._begin:
+            self._begin = None
+            begin()
+        jobs.insert_rows(self._connection, self.new_jobs.take_rows())
         return self._connection
+
+    def finish(self, epoch: int) -> None:
+        """Store what is left. New jobs with nothing else reach PostgreSQL in one round trip."""
+        if self._begin and self.new_jobs.accepted and self._connection.dialect.name == "postgresql":
+            insert_as_leader(self._connection, self.new_jobs.take_rows(), epoch, self.now)
+        else:
+            _ = self.connection
 
     @property
     def now(self) -> Millis:
