@@ -82,7 +82,8 @@ def test_in_a_deep_queue_rounded_times_give_nearly_the_same_start_in_few_cycles(
     c, rng = Cluster(nodes=16), random.Random(1)
     for _ in range(700):
         terms = {"resumable": False, "expected": rng.randrange(HOUR // 2, 4 * HOUR)}
-        last = c.queue(rng.choice("AB"), rng.choice([1, 1, 2, 4]), protect="4h", **terms)
+        c.queue(rng.choice("AB"), rng.choice([1, 1, 2, 4]), protect="4h", **terms)
+    last = c.queue("A", 1, priority="low")
 
     def wait(max_cycles):
         projection = Projection(c.snapshot(), DurationPredictor(), 0)

@@ -1,7 +1,6 @@
 """Work beside the control loop: periodic tasks in threads, and slow queries in processes."""
 
 import gc
-import importlib
 import logging
 import multiprocessing
 import os
@@ -76,7 +75,9 @@ class WorkerPool:
             raise TooBusy(f"The server has too many {self._work} to make. Try again soon.")
         try:
             with self._lock:
-                self._pool = self._pool or self._start(work.__module__)
+                self._pool = self._pool or ProcessPoolExecutor(
+                    self._processes, multiprocessing.get_context("spawn"), _start_worker
+                )
                 answers = [self._pool.submit(_work, self._url, work, each) for each in calls]
             return [answer.result() for answer in answers]
         except BrokenExecutor:
@@ -84,14 +85,6 @@ class WorkerPool:
             raise Unavailable("The server's worker process died. Try again.") from None
         finally:
             self._slots.release()
-
-    def _start(self, module: str) -> ProcessPoolExecutor:
-        """All at once, because each needs a second to import what it will run."""
-        context = multiprocessing.get_context("spawn")
-        pool = ProcessPoolExecutor(self._processes, context, _start_worker, (module,))
-        for _ in range(self._processes - 1):
-            pool.submit(int)
-        return pool
 
     def close(self) -> None:
         with self._lock:
@@ -118,7 +111,7 @@ class Workers:
             pool.close()
 
 
-def _start_worker(module: str) -> None:
+def _start_worker() -> None:
     def exit_with_the_server() -> None:
         if server := multiprocessing.parent_process():
             server.join()
@@ -127,8 +120,6 @@ def _start_worker(module: str) -> None:
     os.nice(10)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=exit_with_the_server, daemon=True).start()
-    importlib.import_module(module)
-    gc.freeze()
     # The work builds many objects that live to its end, which each collection would walk.
     gc.set_threshold(200_000, 2, 2)
 

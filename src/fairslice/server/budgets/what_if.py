@@ -66,7 +66,8 @@ class RecentHistory:
 
 
 def what_if(workers: WorkerPool, new: BudgetTree) -> WhatIf:
-    history = workers.run(recent_history)
+    # Each worker reads it, so that neither is still starting when the replays are due.
+    history, _ = workers.run_each(recent_history, [(), ()])
     trees = (history.lab.budgets, new)
     before, after = workers.run_each(outcomes_under, [(history, tree) for tree in trees])
     return WhatIf(len(history.jobs), history.span, before, after)
