@@ -19,16 +19,17 @@ import time
 import urllib.request
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
 import callers
+import psutil
 import uvloop
 from callers import JOB, TEAMS, Outcome
-from serving import address, serving, spread
+from serving import address, serving, spread, started
 from sqlalchemy import insert
 
 from fairslice.clock import wall_clock
@@ -47,7 +48,7 @@ from fairslice.store.database import Database
 
 ROOT = Path(__file__).resolve().parents[1]
 FINISHED, PEOPLE, GPUS, WAITING, RATE = 100_000, 150, 64, 3000, 300
-LISTING_SECONDS, FLOOD_SECONDS, CANCELS = 24, 12, 120
+LISTING_SECONDS, FLOOD_SECONDS, CANCELS = 24, 10, 200
 
 
 def store_history(database: Database) -> None:
@@ -152,14 +153,29 @@ class Api:
 @contextmanager
 def busy_server(version: Version, data: Path, *flags: str) -> Iterator[tuple[Api, list[str]]]:
     """With every GPU in use, a queue, and a token for each person."""
-    with serving(data, *flags, gpus=GPUS, program=str(version.programs / "fairslice")):
+    with serving(data, *flags, gpus=GPUS, program=str(version.programs / "fairslice")) as server:
         api, user = Api(data), own_user_name()
         people = ({"person": f"p{number}", "unix_user": user} for number in range(PEOPLE))
         tokens = [api("/tokens", person)["token"] for person in people]
         for token in tokens:
             api("/jobs", JOB | {"array": f"1-{WAITING // PEOPLE}", "environment": {}}, token)
-        time.sleep(4)
+        settle(server.pid)
         yield api, tokens
+
+
+def settle(pid: int) -> None:
+    """Wait until the jobs have started, and what follows an upgrade is done."""
+    server = psutil.Process(pid)
+
+    def cpu_seconds() -> float:
+        return sum(sum(each.cpu_times()[:2]) for each in (server, *server.children()))
+
+    for _ in range(20):
+        with suppress(psutil.NoSuchProcess):
+            before = cpu_seconds()
+            time.sleep(1.5)
+            if cpu_seconds() - before < 0.2:
+                return
 
 
 def _run(load: Callable[..., Coroutine[None, None, Outcome]], *arguments: object) -> Outcome:
@@ -241,13 +257,12 @@ def one_client(version: Version, data: Path, *flags: str) -> None:
 
 
 def slow_answers(version: Version, data: Path) -> None:
-    """Each is the first of its kind since the server started."""
+    """Each is the first of its kind, so it includes the start of any worker that it needs."""
     serve = f"import dashboard; dashboard.serve(pathlib.Path({str(data)!r}))"
-    with subprocess.Popen(version.command(serve)) as server, ExitStack() as stack:
-        stack.callback(server.terminate)
-        while server.poll() is None and not (data / "url").exists():
-            time.sleep(0.1)
-        version.run(f"import dashboard; dashboard.add_the_present(Client(*{address(data)!r}))")
+    with started(version.command(serve), data) as server:
+        client = f"Client(*{address(data)!r}, timeout=120)"
+        version.run(f"import dashboard; dashboard.add_the_present({client})")
+        settle(server.pid)
         api = Api(data)
         job_id = next(job["id"] for job in api.jobs(query="state=waiting") if job["funded"])
         began = time.monotonic()

@@ -5,7 +5,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from fairslice.server.services.local_proxies import LocalProxies
@@ -13,23 +13,18 @@ from fairslice.server.services.local_proxies import LocalProxies
 FAIRSLICE = str(Path(sys.executable).with_name("fairslice"))
 
 
-@contextmanager
 def serving(
     data: Path, *flags: str, gpus: int = 8, program: str = FAIRSLICE
-) -> Iterator[subprocess.Popen[bytes]]:
-    """Its address is in data/url. Its jobs and proxies are stopped at the end."""
+) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    options = ["--virtual-gpus", str(gpus), "--port", "0", "--data-dir", str(data)]
+    return started([program, "serve", *options, *flags], data)
+
+
+@contextmanager
+def started(command: Sequence[str], data: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """The server's address is in data/url. Its jobs and proxies are stopped at the end."""
     (data / "url").unlink(missing_ok=True)
-    command = [
-        program,
-        "serve",
-        "--virtual-gpus",
-        str(gpus),
-        "--port",
-        "0",
-        "--data-dir",
-        str(data),
-    ]
-    server = subprocess.Popen([*command, *flags], stderr=subprocess.DEVNULL)
+    server = subprocess.Popen(command, stderr=subprocess.DEVNULL)
     try:
         while not (data / "url").exists():
             if server.poll() is not None:
