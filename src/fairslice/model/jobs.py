@@ -157,7 +157,12 @@ class Job:
     @property
     def protection(self) -> Millis:
         """How long its next run is protected: never beyond its timeout."""
-        return self.within_timeout(self.request.min_runtime) if self.funded else 0
+        asked = self.request
+        if not asked.funded:
+            return 0
+        return (
+            asked.min_runtime if asked.timeout is None else self.within_timeout(asked.min_runtime)
+        )
 
     def within_timeout(self, length: Millis) -> Millis:
         timeout = self.request.timeout

@@ -29,7 +29,7 @@ def better_host_soon(state: State, pool: Pool, candidate: Candidate, claims: Cla
     """
     shape, now, length = candidate.shape, state.now, state.settings.slice
     widest = pool.hosts.widest
-    if candidate.job.protection <= length or shape.gpus >= widest or not pool.hosts.by_idle_gpus:
+    if shape.gpus >= widest or not pool.hosts.by_idle_gpus or candidate.job.protection <= length:
         return None
     if candidate.forecast or shape.node_count > 1 or not shape.is_plain:
         return None

@@ -175,6 +175,8 @@ class FundedQueuePass(Starter):
         return False
 
     def _start(self, candidate: Candidate) -> bool:
+        if max(self.pool.hosts.by_idle_gpus, default=0) < candidate.shape.width:
+            return False
         if started := self.start_on_idle(candidate, start_conditions(self.state, candidate)):
             self._feasibilities.clear()
         return started

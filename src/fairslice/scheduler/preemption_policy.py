@@ -176,10 +176,10 @@ def outranked_branches(
     for share_node in person.path:
         parent = share_node.parent
         assert parent is not None
-        for sibling in (
-            parent.preemptible_children if preemptible_only else parent.children.values()
-        ):
-            if sibling.allocations and score(sibling) > score(share_node):
+        siblings = parent.preemptible_children if preemptible_only else parent.children.values()
+        mine = score(share_node) if siblings else 0
+        for sibling in siblings:
+            if sibling.allocations and sibling is not share_node and score(sibling) > mine:
                 yield sibling
         if share_node.shared_priority:
             yield share_node
@@ -195,17 +195,16 @@ def _outranks(
     job = challenger.job
     if lead <= 0 or not job.ran_for:
         return lead > 0
-    if mine.share and any(
-        job.request.gpus < host.node.capacity.gpus for host in allocation.placement
-    ):
+    pool, gpus = state.pools[challenger.pool], job.request.gpus
+    is_small = gpus < pool.hosts.widest and any(
+        gpus < host.node.capacity.gpus for host in allocation.placement
+    )
+    if mine.share and is_small:
         # A small job may not break up nodes on a rank that is only due to GPUs just lost.
         lost_gpus = state.loss_ledger.usage(mine.loss_meter)
         lead -= state.settings.lookahead * lost_gpus / mine.share
-    pool = state.pools[challenger.pool]
-    if job.id not in pool.reserved:
-        lead -= state.ranking.oversize_handicap(
-            mine, job.request.gpus, state.gpus_ranked_with(pool)
-        )
+    if job.id not in pool.reserved and gpus > mine.pool_share * pool.hosts.gpus:
+        lead -= state.ranking.oversize_handicap(mine, gpus, state.gpus_ranked_with(pool))
     return lead > 0
 
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from fairslice.model.jobs import Job
@@ -33,10 +33,10 @@ class Candidate:
     """Among one person's jobs, lowest first."""
     caps: tuple[Cap, ...]
     forecast: RunForecast | None
+    gpus: int = field(init=False)
 
-    @property
-    def gpus(self) -> int:
-        return self.shape.gpus
+    def __post_init__(self) -> None:
+        self.gpus = self.shape.gpus
 
     @property
     def likely_length(self) -> Millis:

@@ -151,7 +151,8 @@ def slot_as_reserved(
         _host_ready_at(state, candidate, *part, claims, soonest) for part in placement.items()
     )
     shape = candidate.shape
-    if start == NEVER or any(claims.obstacle(*part, start, shape) for part in placement.items()):
+    claimed = (part for part in placement.items() if part[0] in claims.by_place)
+    if start == NEVER or any(claims.obstacle(*part, start, shape) for part in claimed):
         return None
     return Slot(placement, start)
 
@@ -166,7 +167,11 @@ def _host_ready_at(
     state: State, candidate: Candidate, host: Host, need: Resources, claims: Claims, soonest: Millis
 ) -> Millis:
     at = max(soonest, _vacated_at(state, candidate, host, need))
-    while at != NEVER and (obstacle := claims.obstacle(host, need, at, candidate.shape)):
+    while (
+        at != NEVER
+        and host in claims.by_place
+        and (obstacle := claims.obstacle(host, need, at, candidate.shape))
+    ):
         at = obstacle.end
     return at
 

@@ -159,18 +159,21 @@ class VictimSearch:
         chosen: Collection[Allocation],
         may_stop: Callable[[Allocation], bool],
     ) -> _HostOption | None:
+        room, obtainable = host.soon, host.node.capacity.gpus
+        stoppable = {}
+        for allocation, part in host.allocations.items():
+            if allocation in chosen:
+                room += part
+            elif not allocation.stopping:
+                if may_stop(allocation):
+                    stoppable[allocation] = part
+                elif (obtainable := obtainable - part.gpus) < gpus:
+                    return None
         need = self._shape.need(host.node, gpus)
         if self._claims.obstacle(host, need, self._start, self._shape) or not has_memory_for(
             self._shape, host, need
         ):
             return None
-        room = host.soon
-        stoppable = {}
-        for allocation, part in host.allocations.items():
-            if allocation in chosen:
-                room += part
-            elif not allocation.stopping and may_stop(allocation):
-                stoppable[allocation] = part
         victims = self._cheapest_cover(room, need, stoppable)
         if victims is None:
             return None
