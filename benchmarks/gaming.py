@@ -3,7 +3,7 @@
     python benchmarks/gaming.py [STARTS]        # 1 by default
     python benchmarks/gaming.py size=32 resumable=False    # try one strategy
 
-The other two teams always have a mix of resumable jobs waiting. From one huge job, and from
+The other two teams always have a mix of resumable jobs waiting. From a long job a week, and from
 STARTS seeded random strategies, the search changes one choice at a time for as long as that helps.
 A gain is in points of the cluster's GPU time, over what the team gets if it behaves like the
 others. The best of a noisy search is partly luck, so winners are measured again with other seeds.
@@ -196,8 +196,8 @@ def main() -> None:
         Strategy(**{name: rng.choice(values) for name, values in CHOICES.items()})
         for _ in range(int(sys.argv[1]) if sys.argv[1:] else 1)
     ]
-    huge = Strategy(GPUS, "6d", "longest", resumable=False, every="28d")
-    best = max(report(climb(start)) for start in [huge, *starts])
+    weekly = Strategy(GPUS // 2, "6d", "longest", resumable=False, every="7d")
+    best = max(report(climb(start)) for start in [weekly, *starts])
     print(f"The best gain is {best:+.2f} points, of {share_of.cache_info().currsize} replays.")
 
 
