@@ -23,10 +23,12 @@ from fairslice.model.errors import InvalidInput
 from fairslice.model.jobs import Job
 from fairslice.model.launch import Launch
 from fairslice.model.resources import Resources
-from fairslice.model.runs import RunKey
+from fairslice.model.runs import Cause, RunKey
 from fairslice.model.units import DAY, MINUTE, NEVER, SECOND, Millis
 
 _SLURMS_OWN = ("SLURM", "SBATCH_", "SRUN_", "SALLOC_", "CUDA_VISIBLE_DEVICES")
+_NO_GPUS_MARK = "fairslice: no GPUs"
+"""From submitted.sh, which has then run nothing."""
 PORT_SLOTS = 1000
 """Runs on one host have different slots, and so choose their ports from different lists."""
 _REPLICA_PORTS = range(20_000, 30_000)
@@ -183,7 +185,11 @@ class Submissions:
         return self._file(key, "finished").exists()
 
     def with_mark(self, key: RunKey, ending: Ending) -> Ending:
-        return with_mark(ending, read_mark(self._file(key, "finished")))
+        mark = read_mark(self._file(key, "finished"))
+        if mark.strip() == _NO_GPUS_MARK:
+            detail = "Slurm started it without its GPUs."
+            return replace(ending, cause=Cause.REFUSED, detail=detail, node_at_fault=False)
+        return with_mark(ending, mark)
 
     def forget(self, key: RunKey) -> None:
         self.slots.pop(key, None)

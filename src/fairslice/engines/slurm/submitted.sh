@@ -20,6 +20,12 @@ free_port() {
   echo "$port"
 }
 
+# Just after slurmctld has restarted, Slurm 22.05 can start a job without its GPUs.
+if [ -n "$SLURM_GPUS_PER_NODE" ] && [ -z "$SLURM_GPUS_ON_NODE" ] && ! srun --quiet true; then
+  echo "fairslice: no GPUs" >>"${member%.sh}.finished"
+  exit 1
+fi
+
 trap : TERM
 ports=("$(free_port $rendezvous_ports)" "$(free_port $replica_ports)")
 srun --quiet --kill-on-bad-exit=1 /bin/bash "$member" "${ports[@]}" 2>&1 | write_log
