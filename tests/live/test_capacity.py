@@ -4,13 +4,14 @@ import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import urllib3
 
 from fairslice.client import Client
 from fairslice.model.errors import TooBusy
 from fairslice.server.limits import (
+    MAX_READS_UNDER_WAY,
     MAX_WAITING_IN_BURST,
     MAX_WAITING_PAST_CAPACITY,
     SUBMISSIONS_SERVED,
@@ -175,5 +176,18 @@ def test_more_share_a_commit_that_is_slow():
         await senders.send("ada", 100, commit_seconds=0.0305)
         assert len(senders.served) == SUBMISSIONS_SERVED + 30
         await senders.finish()
+
+    asyncio.run(scenario(Senders()))
+
+
+def test_submissions_give_way_to_reads_that_pile_up_and_do_not_starve():
+    async def scenario(senders):
+        with ExitStack() as reads:
+            for _ in range(MAX_READS_UNDER_WAY + 1):
+                reads.enter_context(senders.queue.beside_read())
+            await senders.send("ada", 20)
+            assert senders.served == ["ada"]
+            await senders.finish()
+        assert len(senders.served) == 20
 
     asyncio.run(scenario(Senders()))

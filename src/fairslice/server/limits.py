@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ _BURST_SECONDS = 2
 SUBMISSIONS_SERVED, _MAX_SUBMISSIONS_SERVED = 8, 128
 """More would share a commit, but every read and cancel would share the CPU with them."""
 _SECONDS_PER_SUBMISSION = 0.001
+MAX_READS_UNDER_WAY = 4
 MAX_WAITING_IN_BURST, MAX_WAITING_PAST_CAPACITY = 1000, 32
 _MAX_WAITING_BYTES = 64 << 20
 _MAX_WAIT_SECONDS = 10
@@ -90,7 +91,7 @@ class SubmissionQueue:
         self._sent: dict[str, float] = defaultdict(float)
         """Each person's jobs, fading with time."""
         self._faded_at = self._empty_at = clock()
-        self._served = self._places = self._bytes = 0
+        self._served = self._places = self._bytes = self._reads = 0
         self.waiting = 0
         self.refused = 0
 
@@ -103,7 +104,7 @@ class SubmissionQueue:
         # On a slow disk, as many more as can be prepared while a commit takes its time.
         more = int(commit_seconds / _SECONDS_PER_SUBMISSION)
         self._places = min(SUBMISSIONS_SERVED + more, _MAX_SUBMISSIONS_SERVED)
-        if self._served < self._places and not self._queues:
+        if self._has_place and not self._queues:
             self._admit(person)
         elif not await self._wait(person, size):
             self.refused += 1
@@ -112,6 +113,19 @@ class SubmissionQueue:
             yield
         finally:
             self._pass_turn_on()
+
+    @contextmanager
+    def beside_read(self) -> Iterator[None]:
+        """Around a read that should be quick. When those pile up, submissions give way."""
+        self._reads += 1
+        try:
+            yield
+        finally:
+            self._reads -= 1
+
+    @property
+    def _has_place(self) -> bool:
+        return self._served < (1 if self._reads > MAX_READS_UNDER_WAY else self._places)
 
     def count_jobs(self, person: str, jobs: int) -> None:
         """Each submission counts as one job. This is for the rest of a job array."""
@@ -146,7 +160,7 @@ class SubmissionQueue:
 
     def _pass_turn_on(self) -> None:
         self._served -= 1
-        while self._queues and self._served < self._places:
+        while self._queues and self._has_place:
             self._admit(lightest := min(self._queues, key=self._sent.__getitem__))
             self._answer(lightest, self._queues[lightest][0], True)
 

@@ -90,8 +90,10 @@ class RequestMiddleware:
             async with self._rate_limiter.slot_for(call.person.name) if call else nullcontext():
                 _, receive = await _whole_body(receive, limit)
                 is_change = call and scope["method"] not in ("GET", "HEAD")
+                is_listing = scope["method"] == "GET" and scope["path"] == _JOBS
                 async with self.instance.change_slots if is_change else nullcontext():
-                    return await self._app(scope, receive, send)
+                    with self.instance.submissions.beside_read() if is_listing else nullcontext():
+                        return await self._app(scope, receive, send)
         except FairsliceError as refusal:
             return await self.refuse(scope, refusal)(scope, receive, send)
 
