@@ -4,7 +4,7 @@
 
 The cluster starts full of runs of every age, and each budget near its share. Each job that
 finishes is replaced by a new one, so the queue keeps its length. An event is a submission, an
-end, a start report or a wake-up; its time covers the event and the pass that follows.
+end, a start report or a wake-up; its CPU time covers the event and the pass that follows.
 A larger cluster gets as many more events, so that each covers the same simulated time.
 """
 
@@ -95,11 +95,11 @@ class BusyCluster:
         heappush(self.ends, (at, key))
 
     def step(self, event: Callable[[], None]) -> None:
-        began = time.perf_counter()
+        began = time.process_time()
         self.scheduler.advance(self.now)
         event()
         decisions = self.scheduler.decide()
-        self.seconds.append(time.perf_counter() - began)
+        self.seconds.append(time.process_time() - began)
         self.wake_at = decisions.wake_at or NEVER
         started = [key for action, key in decisions.commands if action is Action.START]
         for action, key in decisions.commands:

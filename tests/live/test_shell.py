@@ -5,6 +5,7 @@ import sys
 import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 
 import pytest
 
@@ -93,10 +94,15 @@ def test_a_detached_shell_keeps_its_extended_protection_and_then_gets_its_grace(
     attended = server.client.shell(["sleep", "600"], budget="vision", min_runtime="0.1s")
     with server.client.attach(attended.id):
         script = "(trap 'sleep 0.2; touch saved; exit' TERM; sleep 600 & wait); :"
-        options = {"budget": "vision", "min_runtime": "3s", "directory": server.folder}
+        options = {"budget": "vision", "min_runtime": "5s", "directory": server.folder}
         job = server.client.shell(["sh", "-c", script], **options)
         server.client.attach(job.id).close()
-        until = server.client.extend(job.id, "4s").runs[0].protected_until
+
+        def extend_once_it_runs():
+            with suppress(Conflict):
+                return server.client.extend(job.id, "6s").runs[0].protected_until
+
+        until = eventually(extend_once_it_runs)
         job = server.finish(job)
         assert "nobody had been attached" in job.reason
         assert at(job.runs[0].notice) >= at(until)

@@ -19,8 +19,12 @@ def repayment(run: Run, settings: Settings) -> tuple[int, Millis]:
     """
     assert run.ended_at is not None
     portion, memory = run.conditions.portion, settings.window / 2
-    lead = run.conditions.excess * min(run.ended_at - run.assigned_at, run.protection)
+    length = min(run.ended_at - run.assigned_at, run.protection)
     hidden = settings.lookahead / (settings.lookahead + memory)
+    if run.conditions.forecast:
+        # Jobs that cannot resume wait long for their nodes, which offsets all but a long lead.
+        length, hidden = max(0, length - settings.max_min_runtime), 0
+    lead = run.conditions.excess * length
     missed = int(lead * (_LAG * lead / (lead + portion * memory) + hidden))
     rate = max(1, portion // 2, missed // settings.longest_repayment + 1)
     return rate, missed // rate
