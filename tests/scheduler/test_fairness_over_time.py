@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import pytest
 
+from fairslice.accounting.oversized_runs import repayment
 from fairslice.model.units import DAY, HOUR, MINUTE
 from tests.support.cluster import START, Cluster
 
@@ -108,6 +109,19 @@ def test_one_job_that_fills_the_pool_for_days_is_repaid_with_ordinary_ones():
         c.restart()
     assert huge.starts == [0]
     assert part_of(c, "A") == pytest.approx(33.3, abs=1.5)
+
+
+def test_a_long_oversized_run_inherits_the_repayment_that_falls_due_while_it_runs():
+    c = Cluster(nodes=3, budgets=THREE)
+    first, second = (c.queue("A", 16, work="4d", protect="4d", resumable=False) for _ in range(2))
+    for team in "BBCC":
+        c.queue(team, 8, protect="8h")
+    c.decide()
+    c.wait("14d")
+    before, after = first.runs[0], second.runs[0]
+    rate, length = repayment(before, c.scheduler.settings)
+    assert after.ended_at < before.ended_at + length
+    assert after.conditions.excess == before.conditions.excess + rate
 
 
 def test_an_oversized_job_that_is_held_back_says_so_and_takes_gpus_that_nobody_wants():

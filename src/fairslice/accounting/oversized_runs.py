@@ -61,6 +61,15 @@ class OversizedRuns:
         at, cost, rate = self._measured
         return cost + rate * (now - at)
 
+    def repayment_rate(self, since: Millis, until: Millis, settings: Settings) -> int:
+        """What the ended runs add to the budget's usage, on average over that time."""
+        added = 0
+        for run in self._runs:
+            if run.ended_at is not None:
+                rate, length = repayment(run, settings)
+                added += rate * max(0, min(until, run.ended_at + length) - since)
+        return added // (until - since)
+
     def longest(self, since: Millis, now: Millis) -> Millis:
         spans = ((run.assigned_at, run.ended_at or now) for run in self._runs)
         return max((end - start for start, end in spans if end > since), default=0)

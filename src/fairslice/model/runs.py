@@ -83,7 +83,7 @@ class StartConditions(NamedTuple):
     portion: int = 0
     """Set if it took more than its budget's fair portion: that, in thousandths of a GPU."""
     excess: int = 0
-    """And then how many thousandths of a GPU it held beyond its rivals, share for share."""
+    """And then how many thousandths of a GPU its budget held beyond its rivals, share for share."""
 
 
 ORDINARY = StartConditions()

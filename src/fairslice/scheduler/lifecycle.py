@@ -44,13 +44,15 @@ def assign(
     job.state, job.pool = JobState.RUNNING, next(iter(placement)).node.pool
     job.run_count += 1
     job.withheld_gpu_ms, job.retry_at = 0, None
+    protection = job.protection if protection is None else job.within_timeout(protection)
     if job.funded:
         pool = state.pool(job.pool)
         person = pool.person_of(job.owner, job.request.budget_id, funded=True)
         if job.runs_to_end and not conditions.forecast:
             conditions = conditions._replace(forecast=state.run_lengths.of(job, person))
-        if portion := exceeded_portion(state, pool, person.path[-2], job.request.gpus):
-            excess = excess_over_rivals(state, pool, portion, job.request.gpus)
+        budget, gpus = person.path[-2], job.request.gpus
+        if portion := exceeded_portion(state, pool, budget, gpus):
+            excess = excess_over_rivals(state, pool, budget, portion, gpus, protection)
             conditions = conditions._replace(portion=portion, excess=excess)
     run = Run(
         job_id=job.id,
@@ -61,7 +63,7 @@ def assign(
         parts={host.name: part for host, part in placement.items()},
         rate=rate_of(placement),
         funded=job.funded,
-        protection=job.protection if protection is None else job.within_timeout(protection),
+        protection=protection,
         grace=job.request.grace,
         assigned_at=at,
         conditions=conditions,

@@ -5,6 +5,7 @@ budget: it holds nothing between its jobs, and a long run fades from its usage b
 """
 
 from fairslice.model.resources import MILLI
+from fairslice.model.units import Millis
 from fairslice.scheduler.allocations import ShareNode
 from fairslice.scheduler.pools import Pool
 from fairslice.scheduler.queues import Candidate, Queue
@@ -19,10 +20,19 @@ def exceeded_portion(state: State, pool: Pool, budget: ShareNode, gpus: int) -> 
     return portion if portion < gpus * MILLI else 0
 
 
-def excess_over_rivals(state: State, pool: Pool, portion: int, gpus: int) -> int:
+def excess_over_rivals(
+    state: State, pool: Pool, budget: ShareNode, portion: int, gpus: int, protection: Millis
+) -> int:
     """In thousandths of a GPU. What a job takes beyond its portion, the rivals lose as well."""
-    whole = state.gpus_ranked_with(pool) * MILLI
-    return (gpus * MILLI - portion) * whole // max(1, whole - portion)
+    whole, now = state.gpus_ranked_with(pool) * MILLI, state.now
+    excess = (gpus * MILLI - portion) * whole // max(1, whole - portion)
+    if protection <= state.settings.max_min_runtime:
+        return excess
+    # A long run cannot give way, so what the budget should repay meanwhile is put off.
+    histories = (state.oversized[each] for each in (budget, *budget.peers))
+    return excess + sum(
+        each.repayment_rate(now, now + protection, state.settings) for each in histories
+    )
 
 
 def exceeds_share(state: State, pool: Pool, candidate: Candidate) -> bool:
