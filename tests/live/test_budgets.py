@@ -3,6 +3,7 @@
 import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime, timedelta
 
@@ -193,6 +194,21 @@ def test_a_request_is_approved_into_a_grant_or_declined(serve):
     assert (only_child.budget, only_child.deciders) == ("robotics", [])
     assert "is revoked" in server.cli("grants", "revoke", 1, "--reason", "done").stdout
     assert shares(server)["olmo/pretrain"] == 25
+
+
+def test_a_request_whose_date_has_passed_does_not_count_toward_the_limit(serve):
+    paul = serve(LAB).as_person("paul")
+    for _ in range(19):
+        paul.request_time(1, within(days=1), "more")
+    paul.request_time(1, within(seconds=3), "soon over")
+
+    def ask_again():
+        with suppress(Conflict):
+            return paul.request_time(1, within(days=1), "more")
+
+    assert eventually(ask_again).id == 21
+    with pytest.raises(Conflict, match="20 open requests"):
+        paul.request_time(1, within(days=1), "too many")
 
 
 def test_usage_agrees_with_the_runs_and_keeps_names_as_text(serve):

@@ -287,7 +287,7 @@ def ask(transaction: Transaction, body: NewTimeRequest, person: Person) -> TimeR
     still_open = records.newest(
         transaction.connection, TimeRequest, author=person.name, state="open"
     )
-    if len(still_open) >= _MAX_OPEN_REQUESTS:
+    if sum(each.expires_at > transaction.now for each in still_open) >= _MAX_OPEN_REQUESTS:
         raise Conflict(f"You have {_MAX_OPEN_REQUESTS} open requests. Withdraw one first.")
     grant = draft(
         ShareSnapshot.of(transaction.scheduler),
