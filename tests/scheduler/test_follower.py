@@ -49,7 +49,7 @@ def answers(scheduler):
         "nodes": scheduler.nodes(),
         "reasons": scheduler.reasons(ids),
         "reservations": list(map(scheduler.reservation_of, ids)),
-        "line": [job.id for job in scheduler.line_up()],
+        "line": list(scheduler.line_up().items()),
         "standings": list(map(scheduler.standings, waiting[:3])),
         "pools": {p: (scheduler.shares(p), scheduler.plans(p)) for p in scheduler.pool_sizes},
         "indexes": (scheduler.planned_jobs, scheduler.outside_jobs, scheduler.grants),

@@ -37,6 +37,21 @@ def test_idle_pools_are_taken_in_the_order_listed(pools, options):
     assert tuple(job.runs[0].pool for job in jobs) == pools
 
 
+def test_each_pool_numbers_its_own_line():
+    c = two_pools()
+    first, _ = (c.ordinary("B", 8, pool=pool) for pool in ("a100", "h100"))
+    here, there = (c.submit("A", 8, pool=pool) for pool in ("a100", "h100"))
+    behind, anywhere = c.submit("A", 8, pool="a100"), c.submit("A", 8)
+    dependent = c.submit("A", 8, after=(first.id,))
+    assert list(c.scheduler.line_up().items()) == [
+        (here.id, 1),
+        (there.id, 1),
+        (behind.id, 2),
+        (anywhere.id, 2),
+        (dependent.id, None),
+    ]
+
+
 def test_a_job_that_names_no_pool_takes_the_cheapest():
     assert pools_of(two_pools(pool_weights={"a100": 2}).submit("A", 8)) == ["h100"]
 

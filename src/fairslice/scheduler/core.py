@@ -324,7 +324,7 @@ class Scheduler:
         """Those that have changed since the last `decide`."""
         return list(self._state.decisions.jobs.values())
 
-    def line_up(self) -> list[Job]:
+    def line_up(self) -> dict[int, int | None]:
         return line_up(self._state)
 
     def standings(self, job_id: int) -> list[Standing]:

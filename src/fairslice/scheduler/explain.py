@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from heapq import heapify, heappop, heapreplace
+from itertools import chain
 from typing import NamedTuple
 
 from fairslice.model.errors import abridge
@@ -393,16 +394,18 @@ def _path_of(share_nodes: tuple[ShareNode, ...]) -> str:
     return "/".join(share_node.name for share_node in share_nodes).rstrip("/")
 
 
-def line_up(state: State) -> list[Job]:
-    """Pool by pool: those about to start, funded, unfunded, and those that are in no queue."""
-    jobs: dict[int, Job] = {}
+def line_up(state: State) -> dict[int, int | None]:
+    """Each waiting job's best place in any pool, best first. One in no queue has none."""
+    places: dict[int, int] = {}
     for pool in state.pools.values():
         nominated = (allocation.job for _, allocation in sorted(pool.nominations.items()))
-        jobs |= {job.id: job for job in nominated if job.state is JobState.WAITING}
+        line = [job for job in nominated if job.state is JobState.WAITING]
         for queue in (pool.funded, pool.unfunded, pool.cpu_only, pool.unfunded_cpu_only):
-            jobs |= {job.id: job for job in _ranked_below(state, queue, queue.root)}
-    jobs |= {job.id: job for job in state.jobs.values() if job.state is JobState.WAITING}
-    return list(jobs.values())
+            line += _ranked_below(state, queue, queue.root)
+        for place, job in enumerate(line, 1):
+            places[job.id] = min(place, places.get(job.id, place))
+    waiting = (job.id for job in state.jobs.values() if job.state is JobState.WAITING)
+    return {n: places.get(n) for n in chain(sorted(places, key=places.__getitem__), waiting)}
 
 
 def _ranked_below(state: State, queue: Queue, share_node: ShareNode) -> Iterator[Job]:

@@ -54,8 +54,7 @@ def queue(
     name, owner = search.name.strip(), _known_spelling(server, search.owner.strip())
     wanted = JobFilter(LIVE_STATES, owner or None, below, name=name, pool=search.pool)
     past = replace(wanted, states=_ENDED, newest_first=True)
-    lists = server.loop.read(_live_lists)
-    places = {job_id: place for place, job_id in enumerate(lists["waiting"], 1)}
+    lists, places = server.loop.read(_live_lists)
     with server.database.reading() as connection:
         number = _ID.fullmatch(name)
         by_id = jobs.get_jobs(connection, [int(number[1])]) if number else {}
@@ -104,13 +103,15 @@ def _known_spelling(server: LeaderServices, typed: str) -> str:
     return typed if typed in people else next(alike, typed)
 
 
-def _live_lists(scheduler: Scheduler) -> dict[str, list[int]]:
+def _live_lists(scheduler: Scheduler) -> tuple[dict[str, list[int]], dict[int, int | None]]:
+    """The jobs of each tab, and the places of those that wait."""
     runs = [run for job_id in scheduler.jobs if (run := scheduler.current_run(job_id))]
+    places = scheduler.line_up()
     return {
-        "waiting": [job.id for job in scheduler.line_up()],
+        "waiting": list(places),
         "running": [run.job_id for run in runs],
         "idle": [run.job_id for run in runs if run.idle_since is not None],
-    }
+    }, places
 
 
 @router.get("/{job_id}")
