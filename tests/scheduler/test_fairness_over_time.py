@@ -99,7 +99,7 @@ def test_oversized_jobs_gain_less_than_a_point_in_four_windows(trick):
 
 
 def test_one_job_that_fills_the_pool_for_days_is_repaid_with_ordinary_ones():
-    scaled = {"window": "2d", "half_life": "1d", "lookahead": "3h", "max_min_runtime": "2h"}
+    scaled = {"window": "2d", "half_life": "1d", "lookahead": "3h"}
     c = Cluster(nodes=3, budgets=THREE, grace="1m", **scaled)
     huge = c.queue("A", 24, protect="2d", work="40h", resumable=False)
     backlogs = [(4, lambda _, team=team: c.queue(team, 4, work="9h")) for team in THREE]

@@ -9,6 +9,8 @@ from fairslice.model.units import Millis
 
 _LAG = 1.2
 """The ranking takes days to feel all of a new rate."""
+_OFFSET_PER_WINDOW = 1 / 7
+"""Jobs that cannot resume wait long for their nodes, which offsets this much of a run."""
 
 
 def repayment(run: Run, settings: Settings) -> tuple[int, Millis]:
@@ -22,8 +24,7 @@ def repayment(run: Run, settings: Settings) -> tuple[int, Millis]:
     length = min(run.ended_at - run.assigned_at, run.protection)
     hidden = settings.lookahead / (settings.lookahead + memory)
     if run.conditions.forecast:
-        # Jobs that cannot resume wait long for their nodes, which offsets all but a long lead.
-        length, hidden = max(0, length - settings.max_min_runtime), 0
+        length = max(0, length - round(settings.window * _OFFSET_PER_WINDOW))
     lead = run.conditions.excess * length
     missed = int(lead * (_LAG * lead / (lead + portion * memory) + hidden))
     rate = max(1, portion // 2, missed // settings.longest_repayment + 1)
