@@ -35,3 +35,10 @@ def test_the_last_program_has_the_last_word(tmp_path, programs, finished, exit_c
 def test_a_file_that_cannot_be_written_changes_no_exit_code(tmp_path):
     path = tmp_path / "missing/finished"
     assert (run(path, "catch_notice(); mark_finished()"), run(path, "exit_to_resume()")) == (0, 75)
+
+
+@pytest.mark.parametrize("begin", ["catch_notice()", "pass"])
+def test_a_notice_while_python_shuts_down_does_not_undo_the_finish(tmp_path, begin):
+    notice = "lambda _, kill=os.kill, pid=os.getpid(): kill(pid, 15)"
+    last_object = f"import os; model = type('Model', (), {{'__del__': {notice}}})()"
+    assert run(tmp_path / "finished", f"{begin}; {last_object}; mark_finished()") == 0

@@ -14,6 +14,7 @@ training.mark_finished()
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import sys
@@ -79,6 +80,9 @@ def mark_finished() -> None:
     This matters only to a job that has had notice. Outside fairslice it does nothing.
     """
     _append_mark(FINISHED_MARK)
+    if _finished_file():
+        # Python drops its handlers before it frees large objects, and a notice would then kill it.
+        atexit.register(signal.signal, signal.SIGTERM, signal.SIG_IGN)
 
 
 def checkpoint_dir(default: str | os.PathLike[str] = "checkpoints") -> Path:
