@@ -70,10 +70,12 @@ def test_a_job_that_its_owner_requeues_waits_its_turn_again(on_slurm):
     server, first = capped(on_slurm)
     second = sbatch("victor", "--gpus=1")
     becomes(server, second, "waiting")
+    # It cannot resume, so after the requeue it is another job to fairslice.
+    before = ours(server, first).id
     slurm.attempt("scontrol", "release", first, user="victor")
     slurm.run("scontrol", "requeue", first, user="victor")
     slurm.attempt("scontrol", "release", first, user="victor")
-    eventually(lambda: ours(server, first).runs[0].end)
+    eventually(lambda: server.client.job(before).runs[0].end)
     let_slurm_schedule(server)
     # If the turn is that of the requeued job, it starts only after a pause.
     (waiting,) = {first, second} - eventually(slurm.running)
