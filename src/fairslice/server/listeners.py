@@ -33,6 +33,7 @@ _SLURM_CGROUP = re.compile(rb"/job_[0-9]|slurmstepd\.scope")
 _MAX_HEAD_BYTES = 64 << 10
 _HEAD_TOO_LARGE = b'{"message": "The address and headers are larger than the limit of 64 KiB."}'
 _HEAD_TIMEOUT_SECONDS = 30
+_ACCEPTS_PER_TURN = 32
 
 
 class PeerOrigin(NamedTuple):
@@ -196,7 +197,7 @@ class Listeners:
             signal.signal(number, lambda *_: self.stop())
 
         async def serve_both() -> None:
-            await asyncio.gather(tcp.serve([self._tcp]), unix.serve([self._unix]))
+            await asyncio.gather(tcp.serve(_copies(self._tcp)), unix.serve(_copies(self._unix)))
 
         if not self._stopping:
             uvloop.run(serve_both())
@@ -210,6 +211,11 @@ class Listeners:
         self._tcp.close()
         self._unix.close()
         self._socket_file.unlink(missing_ok=True)
+
+
+def _copies(listener: socket.socket) -> list[socket.socket]:
+    """libuv accepts one connection for each socket and turn, too few when the turns are long."""
+    return [listener, *(listener.dup() for _ in range(_ACCEPTS_PER_TURN - 1))]
 
 
 def _config(app: ASGIApp, **tls: Any) -> uvicorn.Config:

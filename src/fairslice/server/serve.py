@@ -4,7 +4,6 @@ import gc
 import json
 import logging
 import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
@@ -70,8 +69,6 @@ def _keep_pauses_short() -> None:
     gc.freeze()  # Spares every full collection a walk over the imported libraries.
     # A full collection walks the whole queue, and by default comes every few thousand jobs.
     gc.set_threshold(2000, 10, 100)
-    # A read needs the GIL many times, and waits this long each time that a decision has it.
-    sys.setswitchinterval(0.001)
 
 
 def _oidc_provider(options: OidcOptions) -> "OidcProvider":
