@@ -52,8 +52,6 @@ _POSTGRES_OPTIONS = {
     "keepalives_interval": 2,
     "application_name": "fairslice",
     "client_encoding": "utf8",
-    # Behind PgBouncer, the next transaction may run on another connection.
-    "prepare_threshold": None,
 }
 _ENGINE_OPTIONS = {
     "hide_parameters": True,
@@ -239,6 +237,13 @@ def _open_postgres(url: URL) -> Engine:
         engine = create_engine(url, connect_args=options | {"autocommit": True}, **_ENGINE_OPTIONS)
     except ImportError:
         raise missing_extra("PostgreSQL", "postgres") from None
+
+    @event.listens_for(engine, "connect")
+    def prepare_only_if_direct(connection: Any, _: object) -> None:
+        """PgBouncer may run the next transaction on another backend, and so names a made-up one."""
+        (backend,) = connection.execute("SELECT pg_backend_pid()", prepare=False).fetchone()
+        if backend != connection.info.backend_pid:
+            connection.prepare_threshold = None
 
     @event.listens_for(engine, "checkin")
     def note_use(_: Any, record: ConnectionPoolEntry) -> None:
