@@ -19,9 +19,10 @@ import time
 import urllib.request
 from collections.abc import Callable, Coroutine, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 from urllib.parse import urlencode
 
@@ -48,7 +49,7 @@ from fairslice.store.database import Database
 
 ROOT = Path(__file__).resolve().parents[1]
 FINISHED, PEOPLE, GPUS, WAITING, RATE = 100_000, 150, 64, 3000, 300
-LISTING_SECONDS, FLOOD_SECONDS, CANCELS = 24, 10, 200
+LISTING_SECONDS, FLOOD_SECONDS, CANCELS, TURNS = 24, 10, 200, 7
 
 
 def store_history(database: Database) -> None:
@@ -249,11 +250,15 @@ print(round(count / {seconds}))
 """
 
 
-def one_client(version: Version, data: Path, *flags: str) -> None:
-    with busy_server(version, data, *flags) as (api, tokens):
-        terms = {"url": api.url, "token": tokens[0], "variables": callers.VARIABLES}
-        rate = version.run(_ONE_CLIENT.format(seconds=10, **terms)).strip()
-    version.report(f"{rate} submissions/s")
+def one_client(servers: dict[Version, tuple[Api, list[str]]]) -> None:
+    """The versions take short turns, because a machine's speed drifts by more than they differ."""
+    rates: dict[Version, list[int]] = {version: [] for version in servers}
+    for _ in range(TURNS):
+        for version, (api, tokens) in servers.items():
+            terms = {"url": api.url, "token": tokens[0], "variables": callers.VARIABLES}
+            rates[version].append(int(version.run(_ONE_CLIENT.format(seconds=3, **terms))))
+    for version, each in rates.items():
+        version.report(f"{fmean(each):.0f} submissions/s ({min(each)} to {max(each)})")
 
 
 def slow_answers(version: Version, data: Path) -> None:
@@ -314,13 +319,16 @@ def measure(part: str, versions: list[Version], scratch: Path, finished: int) ->
         sys.path.insert(0, str(ROOT))
         from tests.support.postgres import Postgres
 
-        with closing(Postgres()) as postgres:
+        with closing(Postgres()) as postgres, ExitStack() as running:
             oldest.store_history(url := postgres.new_database(), finished)
+            servers = {}
             for number, version in enumerate(versions):
                 postgres.execute(f"CREATE DATABASE copy{number} TEMPLATE lab0 OWNER fairslice")
                 postgres.execute("CHECKPOINT")
                 flags = ("--database", url.replace("/lab0?", f"/copy{number}?"))
-                one_client(version, scratch / f"{part}{number}", *flags)
+                server = busy_server(version, scratch / f"{part}{number}", *flags)
+                servers[version] = running.enter_context(server)
+            one_client(servers)
         return
     if not seed.exists():
         seed.mkdir()
