@@ -17,14 +17,14 @@ class LogWriter:
     def __init__(self, folder: str, max_bytes: int) -> None:
         self._folder = folder
         self._segment_size = segment_size(max_bytes)
-        self._offset = 0
+        self.offset = 0
         self._descriptor: int | None = None
 
     def resume(self) -> None:
         """Go on after what an earlier writer left."""
         for start in _segments(self._folder)[-1:]:
-            self._offset = start + os.path.getsize(_path(self._folder, start))
-            if self._offset % self._segment_size:
+            self.offset = start + os.path.getsize(_path(self._folder, start))
+            if self.offset % self._segment_size:
                 self._descriptor = os.open(_path(self._folder, start), os.O_WRONLY | os.O_APPEND)
 
     def close(self) -> None:
@@ -35,9 +35,9 @@ class LogWriter:
     def write(self, data: bytes) -> None:
         try:
             while data:
-                room = self._segment_size - self._offset % self._segment_size
+                room = self._segment_size - self.offset % self._segment_size
                 written = os.write(self._segment(), data[:room])
-                self._offset += written
+                self.offset += written
                 data = data[written:]
                 if written == room:
                     self.close()
@@ -48,12 +48,12 @@ class LogWriter:
         if self._descriptor is None:
             os.makedirs(self._folder, 0o700, exist_ok=True)
             # The head, where a program prints its configuration, stays.
-            oldest_kept = self._offset - (_SEGMENTS - 2) * self._segment_size
-            for start, end in pairwise([*_segments(self._folder), self._offset]):
+            oldest_kept = self.offset - (_SEGMENTS - 2) * self._segment_size
+            for start, end in pairwise([*_segments(self._folder), self.offset]):
                 if start and end <= oldest_kept:
                     os.unlink(_path(self._folder, start))
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-            self._descriptor = os.open(_path(self._folder, self._offset), flags, 0o600)
+            self._descriptor = os.open(_path(self._folder, self.offset), flags, 0o600)
         return self._descriptor
 
 

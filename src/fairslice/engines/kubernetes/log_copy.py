@@ -15,7 +15,7 @@ from fairslice.engines.kubernetes.edits import pod_path
 from fairslice.engines.kubernetes.pods import Pod
 from fairslice.execution.job_files import JobFolders
 from fairslice.execution.launch import Assignment
-from fairslice.execution.logs import LogWriter
+from fairslice.execution.logs import LogWriter, log_size
 from fairslice.model.runs import RunKey
 
 _STAMPED = re.compile(rb"(\d{4}-\d\d-\d\dT[\d:]{8})(\.\d+)?(Z|[-+]\d\d:\d\d) ")
@@ -62,6 +62,8 @@ class _LogCopy:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._pods: dict[str, Pod] = {}
         self._finishing = asyncio.Event()
+        self._last_write = Path(folder, "last-write")
+        self._mend_bookmark()
 
     def follow(self, pods: Collection[Pod]) -> None:
         for pod in pods:
@@ -79,6 +81,13 @@ class _LogCopy:
         with self._writing:
             if self._writer:
                 self._writer.close()
+
+    def _mend_bookmark(self) -> None:
+        """A server may have been killed after it wrote some lines, and before it noted them."""
+        with suppress(OSError, ValueError):
+            end, name, stamp, _ = self._last_write.read_bytes().split(b"\n", 3)
+            if log_size(self._folder) >= int(end):
+                _overwrite(Path(self._folder, name.decode()), stamp)
 
     def _label(self, pod: Pod, pods: Collection[Pod]) -> bytes:
         if not self._assignment.job.origin:
@@ -126,9 +135,16 @@ class _LogCopy:
     def _write(self, data: bytes, bookmark: Path, stamp: bytes) -> None:
         with self._writing, suppress(OSError):
             if self._writer is None:
+                os.makedirs(self._folder, 0o700, exist_ok=True)
                 self._writer = LogWriter(self._folder, self._max_bytes)
                 self._writer.resume()
+            end = self._writer.offset + len(data)
+            _overwrite(self._last_write, b"%d\n%b\n%b\n" % (end, bookmark.name.encode(), stamp))
             self._writer.write(data)
-            # Written over, so that a crash never leaves it empty.
-            with open(os.open(bookmark, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
-                file.write(stamp)
+            _overwrite(bookmark, stamp)
+
+
+def _overwrite(path: Path, data: bytes) -> None:
+    """Without truncating, so that a crash never leaves it empty."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+        file.write(data)
